@@ -1,0 +1,202 @@
+"""Turning what users hold (lists, DataFrames, SciPy and JAX matrices) into float arrays."""
+
+import sys
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from ._transforms import is_traced
+
+
+class SparseMatrix(eqx.Module):
+    """Entries in any order; duplicates add up."""
+
+    values: Float[Array, " entries"]
+    rows: Int[Array, " entries"]
+    columns: Int[Array, " entries"]
+    # The permutations that sort entries by row and by column, if the host could work them out.
+    orders: tuple[Int[Array, " entries"], Int[Array, " entries"]] | None
+    shape: tuple[int, int] = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def broken_rows(self) -> Bool[Array, " n"]:
+        return jnp.zeros(self.shape[0], bool).at[self.rows].max(~jnp.isfinite(self.values))
+
+
+Features = Float[Array, "n d"] | SparseMatrix
+
+
+def as_features(X: Any, name: str = "X", dtype: DTypeLike | None = None) -> Features:
+    """Dense or sparse features in their own precision, float32 at least."""
+    if isinstance(X, SparseMatrix):
+        return eqx.tree_at(lambda X: X.values, X, as_floats(X.values, name, dtype))
+    if _is_instance(X, "jax.experimental.sparse", "BCSR"):
+        X = X.to_bcoo()
+    if _is_instance(X, "jax.experimental.sparse", "BCOO"):
+        return _from_bcoo(X, name, dtype)
+    if _is_instance(X, "scipy.sparse", "sparray") or _is_instance(X, "scipy.sparse", "spmatrix"):
+        return _from_scipy(X, name, dtype)
+    return as_floats(X, name, dtype)
+
+
+def to_public(X: Features) -> Any:
+    """Features in a form that a user's own function can work with."""
+    if not isinstance(X, SparseMatrix):
+        return X
+    from jax.experimental.sparse import BCOO  # Slow to import, and seldom needed.
+
+    return BCOO((X.values, jnp.stack([X.rows, X.columns], axis=1)), shape=X.shape)
+
+
+def as_floats(value: Any, name: str, dtype: DTypeLike | None = None) -> Any:
+    """An array of `dtype`; by default of its own float type, or JAX's if it has none."""
+    array = as_numbers(value, name)
+    if dtype is None:
+        floating = jnp.issubdtype(array.dtype, jnp.floating)
+        dtype = np.float32 if floating and array.dtype.itemsize <= 4 else float
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+    return _aligned(array, np.dtype(dtype))
+
+
+def as_scalar(value: Any, name: str) -> Any:
+    """A setting that is traced, so that a new value compiles nothing. Python floats stay exact."""
+    if not is_traced(value):
+        value = np.asarray(as_numbers(value, name), float)
+    return value
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """A JAX or NumPy array of real numbers, with nothing rounded yet."""
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    if hasattr(value, "iloc"):
+        value = _from_pandas(value, name)
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"`{name}` is not a rectangular array: {error}") from None
+    if array.dtype == object and array.ndim:
+        text = next((item for item in array.flat if isinstance(item, str | bytes)), None)
+        try:
+            array = array.astype(float) if text is None else np.asarray(text)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"`{name}` must hold real numbers: {error}") from None
+    if array.dtype.kind in "US":
+        raise ValueError(
+            f"`{name}` holds text, such as {array.flat[0].item()!r}. Encode it as numbers; "
+            "`logitax.sklearn.LogisticClassifier` takes text labels."
+        )
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        found = type(value).__name__ if array.dtype == object else array.dtype
+        raise TypeError(f"`{name}` must be an array of real numbers, not {found}.")
+    return array
+
+
+def warn_if_rounding_erases_a_column(original: Any, X: Features) -> None:
+    """Timestamps a few seconds apart, say, differ in float64 and not in float32."""
+    if not isinstance(X, np.ndarray) or X.dtype != np.float32 or X.ndim != 2:
+        return
+    if getattr(original, "dtype", None) == X.dtype or not X.size:
+        return
+    rows = np.s_[:: max(len(X) // 64, 1)]
+    exact = as_numbers(getattr(original, "iloc", original)[rows], "X").astype(float)
+    with np.errstate(invalid="ignore"):
+        spread, error = np.ptp(exact, axis=0), np.abs(exact - X[rows]).max(0)
+        erased = (error > 0.01 * spread) & (spread > 1e-13 * np.abs(exact[0])) & (error < np.inf)
+    if erased.any():
+        warnings.warn(
+            f"Column {erased.argmax()} of `X` varies too little for its size to survive in "
+            "float32. Subtract its mean first, or enable JAX's 64-bit mode.",
+            stacklevel=3,
+        )
+
+
+def _is_instance(value: Any, module: str, class_name: str) -> bool:
+    """A module that nobody imported has no instances, so this never imports one."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+
+
+def _from_pandas(table: Any, name: str) -> np.ndarray:
+    dtypes = list(table.dtypes.items()) if table.ndim == 2 else [(None, table.dtype)]
+    for column, dtype in dtypes:
+        if dtype.kind in "biuf" or (dtype.name == "category" and table.ndim == 1):
+            continue
+        if dtype.name != "object" or any(
+            isinstance(item, str) for item in (table if column is None else table[column])
+        ):
+            where = f"`{name}`" if column is None else f"Column {column!r} of `{name}`"
+            raise ValueError(
+                f"{where} holds text, categories or dates ({dtype}), not numbers. Encode it, "
+                "for example with `pandas.get_dummies` or a comparison such as `y == 'yes'`."
+            )
+    if any(dtype.name == "category" for _, dtype in dtypes):
+        return np.asarray(table)
+    narrow = all(dtype.name in ("float32", "float16", "bool") for _, dtype in dtypes)
+    narrow &= any(dtype.kind == "f" for _, dtype in dtypes)
+    return table.to_numpy(dtype=np.float32 if narrow else np.float64, na_value=np.nan)
+
+
+def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """On a CPU, JAX adopts a 64-byte-aligned array as it is, and copies any other slowly."""
+    if array.nbytes < 2**20:
+        result = array if array.dtype == dtype else np.empty(array.shape, dtype)
+    elif array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % 64 == 0:
+        result = array
+    else:
+        size = array.size * dtype.itemsize
+        buffer = np.empty(size + 64, np.uint8)
+        result = buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(array.shape)
+    if result is not array:
+        with np.errstate(over="ignore"):  # Becomes infinity, which is reported with its position.
+            result[...] = array
+    return result
+
+
+def _check_matrix(X: Any, name: str) -> None:
+    if X.ndim != 2:
+        raise ValueError(f"A sparse `{name}` must have shape (rows, features), not {X.shape}.")
+
+
+def _from_scipy(X: Any, name: str, dtype: DTypeLike | None) -> SparseMatrix:
+    _check_matrix(X, name)
+    X = X.tocsr()
+    if X.nnz >= 2**30:
+        raise ValueError(f"`{name}` has {X.nnz} entries; the limit is 2**30. Shard its rows.")
+    values, columns = as_floats(X.data[: X.nnz], name, dtype), X.indices[: X.nnz].astype(np.int32)
+    if not X.nnz:
+        return _empty(X.shape, values.dtype)
+    rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(X.indptr))
+    by_row = np.arange(X.nnz, dtype=np.int32)
+    by_column = type(X)((by_row, columns, X.indptr), shape=X.shape).tocsc().data
+    arrays: Any = (values, rows, columns, (by_row, by_column))
+    return SparseMatrix(*arrays, shape=X.shape)
+
+
+def _from_bcoo(X: Any, name: str, dtype: DTypeLike | None) -> SparseMatrix:
+    _check_matrix(X, name)
+    if X.n_batch or X.n_dense:
+        X = X.update_layout(n_batch=0, n_dense=0)
+    values = as_floats(X.data, name, dtype)
+    if not X.nse:
+        return _empty(X.shape, values.dtype)
+    stored = (X.indices < jnp.array(X.shape)).all(1)  # BCOO pads with indices out of range.
+    rows, columns = jnp.where(stored[:, None], X.indices, 0).astype(jnp.int32).T
+    return SparseMatrix(jnp.where(stored, values, 0), rows, columns, None, X.shape)
+
+
+def _empty(shape: tuple[int, int], dtype: DTypeLike) -> SparseMatrix:
+    origin = jnp.zeros(1, jnp.int32)  # One explicit zero, since JAX cannot index an empty array.
+    return SparseMatrix(jnp.zeros(1, dtype), origin, origin, None, shape)

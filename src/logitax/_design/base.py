@@ -1,0 +1,85 @@
+"""What the rest of the library may ask of the feature matrix."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._transforms import AxisName
+
+Sums = TypeVar("Sums")
+
+
+class Frame(NamedTuple):
+    """The solver's columns are `(X - center) / scale`, then a column of ones if there is a bias.
+
+    Both vectors have an entry for every such column. Scales are powers of two, so exact.
+    """
+
+    center: Float[Array, " p"]
+    scale: Float[Array, " p"]
+
+
+class Block(Protocol):
+    """Some rows of the solver's columns, with zeros in place of NaN and infinity."""
+
+    @property
+    def broken(self) -> Bool[Array, " rows"]:
+        """The rows that held NaN or infinity."""
+        ...
+
+    def times(self, theta: Float[Array, "*k p"]) -> Float[Array, "*k rows"]: ...
+
+    def weighted_sum(self, r: Float[Array, "*k rows"]) -> Float[Array, "*k p"]: ...
+
+    def weighted_squares(self, r: Float[Array, "*k rows"]) -> Float[Array, "*k p"]: ...
+
+    def gram(self, r: Float[Array, "*k rows"]) -> Float[Array, "*k p p"]: ...
+
+
+class Design(eqx.Module):
+    """All rows, wherever and however they are stored. Every use is one `reduce` over them."""
+
+    frame: eqx.AbstractVar[Frame]
+    axis_name: eqx.AbstractVar[AxisName]
+
+    @property
+    @abc.abstractmethod
+    def has_cheap_gram(self) -> bool:
+        """Whether `Block.gram` is worth calling when there is a choice."""
+
+    @abc.abstractmethod
+    def arrange(self, per_row: Float[Array, "*k n"]) -> Array:
+        """Lay out values for `scan`. Slots that are no row of their own hold zero."""
+
+    @abc.abstractmethod
+    def restore(self, arranged: Array) -> Float[Array, "*k n"]:
+        """Undo `arrange`."""
+
+    @abc.abstractmethod
+    def scan(self, visit: Callable[[Block, Any], tuple[Sums, Any]], rows: Any) -> tuple[Sums, Any]:
+        """Call `visit(block, its part of rows)` on every block, on every device.
+
+        Returns the sum of the first outputs, and the second ones as arranged values.
+        """
+
+    @abc.abstractmethod
+    def sketch(self, support: Bool[Array, " n"] | None) -> Float[Array, "p p"]:
+        """The Gram matrix of enough rows to show the columns' correlations, up to a factor."""
+
+    def reduce(self, visit: Callable[[Block, Any], Sums], rows: Any) -> Sums:
+        return self.scan(lambda block, part: (visit(block, part), None), rows)[0]
+
+
+def power_of_two_near(size: Array) -> Array:
+    """A scale for columns of this size, moderate enough that its square is finite."""
+    exponent = jnp.frexp(jnp.where(size > 0, size, 1))[1]
+    return jnp.ldexp(jnp.ones_like(size), jnp.clip(exponent - 1, -60, 60))
+
+
+def square(x: Array) -> Array:
+    """Finite, so that a zero weight still removes a row of enormous values."""
+    return jnp.minimum(x * x, jnp.finfo(x.dtype).max / 4)

@@ -1,0 +1,94 @@
+"""Naming the invalid value, once a computation outside any trace has found that there is one."""
+
+import jax
+import numpy as np
+
+from ._arrays import SparseMatrix
+from ._problem import Problem
+
+
+def explain_invalid(problem: Problem, prefix: str = "") -> str | None:
+    """What is wrong with the values of `problem`, and the remedy; None if nothing is."""
+    leaves = jax.tree.leaves(problem)
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
+        return None  # The rows are on other hosts.
+    problem = jax.device_get(problem)
+    for name, strength in (("l2", problem.l2), ("l1", problem.l1)):
+        if strength is not None and (message := explain_negative(strength, name, "feature")):
+            return message
+
+    counted = np.ones(problem.X.shape[0], bool)
+    if problem.sample_weight is not None:
+        name = f"{prefix}sample_weight"
+        if message := explain_negative(problem.sample_weight, name, "row"):
+            return message
+        counted = np.asarray(problem.sample_weight) >= np.finfo(problem.y.dtype).tiny
+        if not counted.any():
+            return f"`{name}` is zero on every row. Give at least one row a positive weight."
+        if np.sum(problem.sample_weight, dtype=float) > np.finfo(problem.y.dtype).max:
+            return f"The sum of `{name}` overflows {problem.y.dtype}. Divide it by its maximum."
+
+    remedy = "Impute it, drop the row, or give the row a zero `sample_weight`."
+    if found := _first_non_finite(problem.X, counted):
+        value, row, column = found
+        return f"`{prefix}X` holds {_show(value)} at row {row}, column {column}. {remedy}"
+    if problem.offset is not None and (
+        found := _first_non_finite(np.atleast_2d(problem.offset).T, counted)
+    ):
+        return f"`{prefix}offset` holds {_show(found[0])} at row {found[1]}. {remedy}"
+    return _explain_labels(problem, counted, f"{prefix}y")
+
+
+def explain_negative(values: object, name: str, position: str = "index") -> str | None:
+    values = np.asarray(values)
+    bad = ~((values >= 0) & (values < np.inf))
+    if not bad.any():
+        return None
+    where = f" at {position} {bad.argmax()}" if values.ndim else ""
+    found = _show(values.flat[bad.argmax()])
+    return f"`{name}` is {found}{where}. It must be finite and not negative; use 0 for none."
+
+
+def _first_non_finite(X: object, counted: np.ndarray) -> tuple[float, int, int] | None:
+    if isinstance(X, SparseMatrix):
+        values, rows, columns = map(np.asarray, (X.values, X.rows, X.columns))
+        bad = ~np.isfinite(values) & counted[rows]
+        values, rows, columns = values[bad], rows[bad], columns[bad]
+    else:
+        X = np.asarray(X)
+        rows, columns = np.nonzero(~np.isfinite(X) & counted[:, None])
+        values = X[rows, columns]
+    if not len(rows):
+        return None
+    first = rows.argmin()
+    return values[first], rows[first], columns[first]
+
+
+def _explain_labels(problem: Problem, counted: np.ndarray, name: str) -> str | None:
+    bad = ~np.asarray(problem.likelihood.is_label(problem.y)) & counted
+    if not bad.any():
+        return None
+    row = bad.argmax()
+    label = np.asarray(problem.y)[..., row]
+    if label.ndim:
+        return (
+            f"Row {row} of `{name}` is no probability distribution: it sums to {label.sum():g} and "
+            f"its least entry is {label.min():g}. Normalise each row."
+        )
+    if not np.isfinite(label):
+        remedy = "Drop the row, or give it a zero `sample_weight`."
+    elif problem.likelihood.shape:
+        k = problem.likelihood.shape[0]
+        remedy = f"With `n_classes={k}`, labels are the integers 0 to {k - 1}."
+    elif label > 1 and label == np.round(label):
+        remedy = "Binary labels lie in [0, 1]: recode them, or pass `n_classes` for more classes."
+    else:
+        remedy = "Binary labels lie in [0, 1]; for labels of -1 and 1, pass `y > 0`."
+    return f"`{name}` holds the label {_show(label)} at row {row}. {remedy}"
+
+
+def _show(value: object) -> str:
+    number = float(np.asarray(value))
+    if np.isinf(number):
+        return f"{number} (infinite, or too large for its dtype)"
+    return "NaN" if np.isnan(number) else f"{number:g}"

@@ -1,0 +1,225 @@
+"""The mathematics in logit space. Rows are the last axis; softmax puts classes before it."""
+
+import abc
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ._model import LogisticRegression, Model, SoftmaxRegression
+
+Logits = Float[Array, "*k rows"]
+PerRow = Float[Array, " rows"]
+
+
+class Terms(NamedTuple):
+    """Each row's loss, with its first and (diagonal) second derivative in the logits."""
+
+    loss: PerRow
+    residual: Logits
+    variance: Logits
+
+
+class Likelihood(eqx.Module):
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row's logits."""
+
+    @abc.abstractmethod
+    def model(self, weights: Array, bias: Array | None) -> Model: ...
+
+    @abc.abstractmethod
+    def is_label(self, y: Array) -> Bool[Array, " rows"]: ...
+
+    @abc.abstractmethod
+    def targets(self, y: Array) -> Logits:
+        """Labels as probabilities."""
+
+    @abc.abstractmethod
+    def shares(self, y: Array) -> Float[Array, "classes rows"]:
+        """Labels as probabilities of every class, the binary negative one included."""
+
+    @abc.abstractmethod
+    def logits_of(self, shares: Float[Array, " classes"]) -> Float[Array, "*k"]:
+        """The logits that predict these class shares."""
+
+    @abc.abstractmethod
+    def probabilities(self, z: Logits) -> Logits: ...
+
+    @abc.abstractmethod
+    def decide(self, z: Logits) -> Array: ...
+
+    @abc.abstractmethod
+    def loss(self, z: Logits, y: Array) -> PerRow:
+        """Each row's loss, in a form that differentiates correctly to any order."""
+
+    @abc.abstractmethod
+    def residual(self, z: Logits, y: Array) -> Logits:
+        """The derivative of `loss` in the logits, in a form that can be differentiated again."""
+
+    @abc.abstractmethod
+    def terms(self, z: Logits, y: Array) -> Terms:
+        """The loss and its derivatives from one exponential. Not to be differentiated."""
+
+    @abc.abstractmethod
+    def curvature(self, z: Logits) -> Logits:
+        """What `curve` needs to know about these logits."""
+
+    @abc.abstractmethod
+    def curve(self, curvature: Logits, dz: Logits) -> Logits:
+        """Each row's Hessian in the logits, times `dz`."""
+
+    @abc.abstractmethod
+    def drained(self, z: Logits, dz: Logits) -> PerRow:
+        """The probability of the classes that `dz`, to first order, would at least halve."""
+
+    @abc.abstractmethod
+    def setback(self, dz: Logits, y: Array) -> PerRow:
+        """The rate at which a row's loss grows, far along `dz`; zero if it never grows."""
+
+    @abc.abstractmethod
+    def balance(self, theta: Float[Array, "*k p"]) -> Float[Array, "*k p"]:
+        """Remove the part of the coefficients that changes no probability."""
+
+
+class Binary(Likelihood):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    def model(self, weights: Array, bias: Array | None) -> Model:
+        return LogisticRegression(weights, bias)
+
+    def is_label(self, y: Array) -> Array:
+        return (y >= 0) & (y <= 1)
+
+    def targets(self, y: Array) -> Logits:
+        return y
+
+    def shares(self, y: Array) -> Array:
+        return jnp.stack([1 - y, y])
+
+    def logits_of(self, shares: Array) -> Array:
+        return jnp.log(shares[1] / shares[0])
+
+    def probabilities(self, z: Logits) -> Logits:
+        return jax.nn.sigmoid(z)
+
+    def decide(self, z: Logits) -> Array:
+        return (jax.nn.sigmoid(z) >= 0.5).astype(jnp.int32)
+
+    def loss(self, z: Logits, y: Array) -> PerRow:
+        return y * jax.nn.softplus(-z) + (1 - y) * jax.nn.softplus(z)
+
+    def residual(self, z: Logits, y: Array) -> Logits:
+        return (1 - y) * jax.nn.sigmoid(z) - y * jax.nn.sigmoid(-z)
+
+    def terms(self, z: Logits, y: Array) -> Terms:
+        # Written around the less likely class, so that nothing cancels at large logits.
+        odds = jnp.exp(-jnp.abs(z))
+        unlikely = odds / (1 + odds)
+        label = jnp.where(z > 0, 1 - y, y)
+        residual = jnp.where(z > 0, label - unlikely, unlikely - label)
+        return Terms(label * jnp.abs(z) + _log1p(odds), residual, unlikely * (1 - unlikely))
+
+    def curvature(self, z: Logits) -> Logits:
+        return jax.nn.sigmoid(z) * jax.nn.sigmoid(-z)
+
+    def curve(self, curvature: Logits, dz: Logits) -> Logits:
+        return curvature * dz
+
+    def drained(self, z: Logits, dz: Logits) -> PerRow:
+        losing = jax.nn.sigmoid(-jnp.sign(dz) * z)
+        return jnp.where((1 - losing) * jnp.abs(dz) >= 0.5, losing, 0)
+
+    def setback(self, dz: Logits, y: Array) -> PerRow:
+        return jnp.maximum(dz, 0) - y * dz
+
+    def balance(self, theta: Array) -> Array:
+        return theta
+
+
+class Softmax(Likelihood):
+    """Labels are class indices, `(rows,)`, or probabilities, `(k, rows)`."""
+
+    n_classes: int = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n_classes,)
+
+    def model(self, weights: Array, bias: Array | None) -> Model:
+        return SoftmaxRegression(weights, bias)
+
+    def is_label(self, y: Array) -> Array:
+        if y.ndim == 1:
+            return (y >= 0) & (y < self.n_classes) & (y == jnp.round(y))
+        return (y >= 0).all(0) & (jnp.abs(y.sum(0) - 1) <= 1e-3)
+
+    def targets(self, y: Array) -> Logits:
+        if y.ndim == 2:
+            return y
+        return (y == jnp.arange(self.n_classes, dtype=y.dtype)[:, None]).astype(y.dtype)
+
+    def shares(self, y: Array) -> Array:
+        return self.targets(y)
+
+    def logits_of(self, shares: Array) -> Array:
+        return self.balance(jnp.log(shares))
+
+    def probabilities(self, z: Logits) -> Logits:
+        return jax.nn.softmax(z, axis=0)
+
+    def decide(self, z: Logits) -> Array:
+        return jnp.argmax(z, axis=0).astype(jnp.int32)
+
+    def loss(self, z: Logits, y: Array) -> PerRow:
+        return -(self.targets(y) * jax.nn.log_softmax(z, axis=0)).sum(0)
+
+    def residual(self, z: Logits, y: Array) -> Logits:
+        y = self.targets(y)
+        return self.probabilities(z) * y.sum(0) - y
+
+    def terms(self, z: Logits, y: Array) -> Terms:
+        # The likeliest class is kept apart, so that nothing cancels when it nears certainty.
+        y, behind = self.targets(y), z.max(0) - z
+        odds, top = jnp.exp(-behind), behind == 0
+        rest = jnp.where(top, 0, odds).sum(0) + (top.sum(0, dtype=z.dtype) - 1)
+        p = odds / (1 + rest)
+        not_p = jnp.where(top, rest / (1 + rest), 1 - p)
+        return Terms((y * behind).sum(0) + jnp.log1p(rest), p * (1 - y) - not_p * y, p * not_p)
+
+    def curvature(self, z: Logits) -> Logits:
+        return self.probabilities(z)
+
+    def curve(self, curvature: Logits, dz: Logits) -> Logits:
+        product = curvature * (dz - (curvature * dz).sum(0))
+        return product - curvature * product.sum(0)  # Zero but for rounding, which this mends.
+
+    def drained(self, z: Logits, dz: Logits) -> PerRow:
+        p = self.probabilities(z)
+        return jnp.where((p * dz).sum(0) - dz >= 0.5, p, 0).sum(0)
+
+    def setback(self, dz: Logits, y: Array) -> PerRow:
+        return (self.targets(y) * (dz.max(0) - dz)).sum(0)
+
+    def balance(self, theta: Array) -> Array:
+        return theta - theta.mean(0)
+
+
+def likelihood_of(model: Model) -> Likelihood:
+    return Binary() if isinstance(model, LogisticRegression) else Softmax(len(model.weights))
+
+
+def _log1p(x: Array) -> Array:
+    """`log(1 + x)` on [0, 1]. In float32 the series of 2 atanh is as exact as XLA's, and faster."""
+    if x.dtype != jnp.float32:
+        return jnp.log1p(x)
+    u = x / (2 + x)
+    series = 1 / 13
+    for power in (11, 9, 7, 5, 3, 1):
+        series = series * (u * u) + 1 / power
+    return 2 * u * series

@@ -1,0 +1,104 @@
+"""The two models: plain, immutable data."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float
+
+
+class LogisticRegression(eqx.Module):
+    """A binary model: `weights` of shape `(d,)`, and `bias` of shape `()` or None."""
+
+    weights: Float[Array, " d"]
+    bias: Float[Array, ""] | None
+
+    def __init__(self, weights: Float[ArrayLike, " d"], bias: Float[ArrayLike, ""] | None):
+        self.weights, self.bias = _as_parameters(weights, bias)
+
+    @classmethod
+    def zeros(
+        cls, n_features: int, *, use_bias: bool = True, dtype: DTypeLike | None = None
+    ) -> "LogisticRegression":
+        """The model that gives every row the probability 1/2."""
+        return cls(jnp.zeros(n_features, dtype), jnp.zeros((), dtype) if use_bias else None)
+
+    def __call__(self, x: Float[Array, " d"], *, key: Any = None) -> Float[Array, ""]:
+        """The logit of one example. `key` is ignored; `eqx.nn.Sequential` passes it."""
+        return _apply(self, x)
+
+
+class SoftmaxRegression(eqx.Module):
+    """A model of `k` classes: `weights` of shape `(k, d)`, and `bias` of shape `(k,)` or None."""
+
+    weights: Float[Array, "k d"]
+    bias: Float[Array, " k"] | None
+
+    def __init__(self, weights: Float[ArrayLike, "k d"], bias: Float[ArrayLike, " k"] | None):
+        self.weights, self.bias = _as_parameters(weights, bias)
+
+    @classmethod
+    def zeros(
+        cls,
+        n_features: int,
+        n_classes: int,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+    ) -> "SoftmaxRegression":
+        """The model that gives every class the same probability."""
+        bias = jnp.zeros(n_classes, dtype) if use_bias else None
+        return cls(jnp.zeros((n_classes, n_features), dtype), bias)
+
+    def __call__(self, x: Float[Array, " d"], *, key: Any = None) -> Float[Array, " k"]:
+        """The logits of one example. `key` is ignored; `eqx.nn.Sequential` passes it."""
+        return _apply(self, x)
+
+
+Model = LogisticRegression | SoftmaxRegression
+
+
+def check_model(model: Any, name: str = "model") -> None:
+    """Raise unless `model` is one model, not a stack of them or something else."""
+    if not isinstance(model, Model):
+        hint = " Pass its `.model`." if hasattr(model, "model") else ""
+        raise TypeError(
+            f"`{name}` must be a LogisticRegression or SoftmaxRegression, "
+            f"not {type(model).__name__}.{hint}"
+        )
+    shape = jnp.shape(model.weights)
+    rank = 1 if isinstance(model, LogisticRegression) else 2
+    if len(shape) > rank:
+        raise ValueError(
+            f"`{name}` is a stack of models: its weights have shape {shape}. "
+            "Map over it with `jax.vmap`, or pick one with `result[i].model`."
+        )
+    if len(shape) < rank or (model.bias is not None and jnp.shape(model.bias) != shape[:-1]):
+        raise ValueError(
+            f"`{name}` has weights of shape {shape} and a bias of shape {np.shape(model.bias)}; "
+            f"a {type(model).__name__} has {'(d,) and ()' if rank == 1 else '(k, d) and (k,)'}."
+        )
+
+
+def _as_parameters(weights: Any, bias: Any) -> tuple[Any, Any]:
+    if not (isinstance(weights, list | tuple) or hasattr(weights, "__array__")):
+        return weights, bias  # A tree of axes, shardings or masks, shaped like a model.
+    weights = weights if isinstance(weights, jax.Array) else jnp.asarray(np.asarray(weights))
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        weights = weights.astype(float)
+    return weights, None if bias is None else jnp.asarray(bias, weights.dtype)
+
+
+def _apply(model: Model, x: Array) -> Array:
+    check_model(model)
+    x = jnp.asarray(x)
+    if x.shape != model.weights.shape[-1:]:
+        raise ValueError(
+            f"A model takes one example of shape {model.weights.shape[-1:]}, not {x.shape}. "
+            "For many rows, use `logitax.logits(model, X)` or `jax.vmap(model)`."
+        )
+    z = jnp.matmul(model.weights, x, precision="highest")
+    return z if model.bias is None else z + model.bias

@@ -1,0 +1,102 @@
+"""Control flow that behaves the same under `jit`, `vmap` and `shard_map`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+T = TypeVar("T")
+AxisName = Hashable | None
+
+
+def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(
+        lambda a, b: a if a is b else lax.select(condition, jnp.asarray(a, b.dtype), b),
+        if_true,
+        if_false,
+    )
+
+
+def psum(tree: T, axis_name: AxisName) -> T:
+    return tree if axis_name is None else lax.psum(tree, axis_name)
+
+
+@jax.custom_batching.custom_vmap
+def max_over_lanes(x: Array) -> Array:
+    """The identity, except that under `vmap` all lanes share their elementwise maximum."""
+    return x
+
+
+@max_over_lanes.def_vmap
+def _max_over_lanes_rule(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return max_over_lanes(x.max(0) if batched[0] else x), False
+
+
+def when(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where needed. Unlike `lax.cond` under `vmap`, free if no lane needs it."""
+    otherwise = _vary(otherwise, _varying_axes(needed, otherwise))
+    return lax.cond(
+        max_over_lanes(needed), lambda: select(needed, compute(), otherwise), lambda: otherwise
+    )
+
+
+def while_loop(keep_going: Callable[[T], Any], body: Callable[[T], T], start: T, *reads: Any) -> T:
+    """`lax.while_loop` whose carry varies over the devices that `start` or `reads` vary over."""
+    axes = _varying_axes(start, reads)
+    return lax.while_loop(keep_going, lambda state: _vary(body(state), axes), _vary(start, axes))
+
+
+def scan(body: Callable[[T, Any], tuple[T, Any]], start: T, items: Any, *reads: Any) -> Any:
+    """The stacked outputs of `lax.scan`, with a carry as in `while_loop`."""
+    axes = _varying_axes(start, items, reads)
+
+    def varied(carry: T, item: Any) -> tuple[T, Any]:
+        carry, output = body(carry, item)
+        return _vary(carry, axes), output
+
+    return lax.scan(varied, _vary(start, axes), items)[1]
+
+
+def vary_like(tree: T, *others: Any) -> T:
+    """Mark `tree` as differing between the devices of a `shard_map` wherever `others` do."""
+    return _vary(tree, _varying_axes(others))
+
+
+def _varying_axes(*trees: Any) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which it has seen any of these arrays differ."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return frozenset()
+    types = (jax.typeof(leaf) for leaf in jax.tree.leaves(trees))
+    return frozenset().union(*(type_.manual_axis_type.varying for type_ in types))
+
+
+def _vary(tree: T, axes: frozenset[Hashable]) -> T:
+    def cast(leaf: Array) -> Array:
+        missing = tuple(axes - _varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree) if axes else tree
+
+
+def mesh_of(tree: Any) -> jax.sharding.AbstractMesh:
+    """The mesh that the arrays live on; empty for arrays on one device."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return max(meshes, key=lambda mesh: mesh.size)
+
+
+def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
+    """Call `function`, leaving Explicit mesh axes to the compiler. The result is replicated."""
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=jax.P())
+        return automatic(*args)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
