@@ -1,0 +1,135 @@
+"""The front door: check, solve, attach derivatives."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ._implicit import Solved, attach_derivatives, forbid_derivatives
+from ._inputs import read_arguments, report
+from ._loop import Options, minimise
+from ._model import Model
+from ._objective import Objective
+from ._penalty import Theta
+from ._problem import Problem
+from ._result import FitResult, Status, void_if
+from ._solvers import Solver
+from ._stopping import EarlyStopping
+from ._survey import Survey, prepare
+from ._transforms import is_traced, with_automatic_sharding
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    l2: Any = 0.0,
+    l1: Any = None,
+    sample_weight: Any = None,
+    offset: Any = None,
+    penalize_bias: bool = False,
+    use_bias: bool = True,
+    n_classes: int | None = None,
+    init: Model | None = None,
+    solver: Solver | optax.GradientTransformation | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    early_stopping: EarlyStopping | None = None,
+    history: bool = False,
+    progress: bool = False,
+    axis_name: Hashable | None = None,
+) -> FitResult:
+    """Minimise the weighted mean log loss plus `l2 / 2 * w**2 + l1 * |w|`, summed over weights.
+
+    Pure and already jitted. It composes with `jit`, `vmap`, `grad`, `pmap` and `shard_map`.
+
+    Args:
+        X: `(n, d)`: an array, a list, a numeric DataFrame, a SciPy sparse matrix or a BCOO.
+        y: `(n,)` labels in [0, 1]. With `n_classes=k`, class indices or `(n, k)` probabilities.
+        l2: `()` or `(d,)`. scikit-learn's `C` is `1 / (l2 * sum(sample_weight))`.
+        l1: `()` or `(d,)`; None selects the smooth problem.
+        sample_weight: `(n,)`, not negative. A zero removes its row, whatever the row holds.
+        offset: `(n,)` or `(n, k)`, added to the logits.
+        penalize_bias: whether the penalties, which must then be scalars, cover the bias.
+        use_bias: whether the model has a bias.
+        n_classes: the number of classes of a softmax model; None for a binary one.
+        init: the model to start from.
+        solver: None, `Newton()`, `LBFGS()`, `BFGS()`, `GradientDescent(rate)` or from optax.
+        tol: the bound on the relative gap to the optimum; 5e-7 in float32, 5e-13 in float64.
+        max_steps: the most updates; 1,000, or 10,000 for gradient descent and optax.
+        early_stopping: a `Plateau` or a `Validation`.
+        history: whether to record the objective after each update.
+        progress: whether to show a tqdm bar.
+        axis_name: the `pmap` or `shard_map` axis over which the rows are split.
+
+    Outside any trace, invalid values raise `ValueError` and a fit that reaches no optimum gives a
+    `ConvergenceWarning`. Inside one, only the result's `status` tells.
+    """
+    problem, init, options = read_arguments(
+        X,
+        y,
+        l2=l2,
+        l1=l1,
+        sample_weight=sample_weight,
+        offset=offset,
+        penalize_bias=penalize_bias,
+        use_bias=use_bias,
+        n_classes=n_classes,
+        init=init,
+        solver=solver,
+        tol=tol,
+        max_steps=max_steps,
+        early_stopping=early_stopping,
+        history=history,
+        progress=progress,
+        axis_name=axis_name,
+    )
+    result = _compiled_fit(problem, init, options)
+    if not is_traced(result):
+        report(result.status, problem, init, options)
+    return result
+
+
+@jax.jit
+def _compiled_fit(problem: Problem, init: Model | None, options: Options) -> FitResult:
+    def run(problem: Problem, init: Model | None, options: Options) -> FitResult:
+        objective, survey = prepare(problem, options.axis_name)
+        start = starting_point(objective, survey, init, options)
+        return solve(problem, objective, survey, start, options)[0]
+
+    return with_automatic_sharding(run, problem, init, options)
+
+
+def starting_point(
+    objective: Objective, survey: Survey, init: Model | None, options: Options
+) -> Theta:
+    if init is None:
+        return survey.null if options.solver.second_order else jnp.zeros_like(survey.null)
+    start = objective.from_model(lax.stop_gradient(init))
+    return objective.balance(start) if options.solver.second_order else start
+
+
+def solve(
+    problem: Problem, objective: Objective, survey: Survey, start: Theta, options: Options
+) -> tuple[FitResult, Theta]:
+    """One fit on prepared data, and its coefficients as a start for another."""
+    valid = survey.valid & problem.penalty()[1] & jnp.isfinite(start).all()
+    outcome = minimise(objective, survey, start, lax.stop_gradient(options), valid)
+    point, status, steps, optimality, history = lax.stop_gradient(outcome)
+
+    if options.early_stopping is None:
+        near_optimum = status <= Status.STALLED.value
+        solved = Solved(objective, survey, point.theta, point.value, near_optimum)
+        theta, value = attach_derivatives(problem, solved)
+    else:
+        theta, value = forbid_derivatives(problem, (point.theta, point.value))
+
+    coefficients = objective.to_user(theta)
+    if problem.has_free_bias:
+        bias = problem.likelihood.balance(coefficients[..., -1])
+        coefficients = coefficients.at[..., -1].set(bias)
+    result = FitResult(objective.unpack(coefficients), status, steps, value, optimality, history)
+    return void_if(status == Status.INVALID_INPUT.value, result), point.theta

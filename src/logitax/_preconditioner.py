@@ -1,0 +1,54 @@
+"""A cheap stand-in for the Hessian, which undoes the columns' scale, location and correlation."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ._objective import Objective, Point, add_to_last
+from ._penalty import Theta
+from ._survey import Correlation, Survey
+
+
+class Preconditioner(NamedTuple):
+    """Treats each class alone. Once its columns are centred, the bias is independent of them."""
+
+    center: Theta  # Zero for the bias itself, and for all columns if the bias is not free.
+    data: Theta  # The diagonal of the loss's Hessian in the centred columns.
+    diagonal: Theta  # The same with the penalty.
+    correlation: Correlation | None
+
+    def center_gradient(self, gradient: Theta) -> Theta:
+        return gradient - self.center * gradient[..., -1:]
+
+    def uncenter_step(self, step: Theta) -> Theta:
+        return add_to_last(step, -(self.center * step).sum(-1))
+
+    def solve(self, gradient: Theta) -> Theta:
+        root = jnp.where(self.diagonal > 0, lax.rsqrt(self.diagonal), 0)
+        scaled = root * self.center_gradient(gradient)
+        if self.correlation is not None:
+            spectrum, basis = self.correlation
+            # Along each eigenvector the data's part is correlated and the penalty's is not.
+            share = (self.data * root * root) @ (basis * basis)
+            gain = 1 / (share * spectrum + jnp.maximum(1 - share, 0))
+            scaled = jnp.matmul(scaled, basis, precision="highest") * gain
+            scaled = jnp.einsum("...e,pe->...p", scaled, basis, precision="highest")
+        return self.uncenter_step(root * scaled)
+
+
+def from_moments(
+    objective: Objective, survey: Survey, variance: Float[Array, "*k"], means: Theta, squares: Theta
+) -> Preconditioner:
+    """From the mean curvature, and the columns' moments with rows weighted by their curvature."""
+    is_weight = jnp.arange(means.shape[-1]) < means.shape[-1] - 1
+    center = jnp.where(is_weight & objective.has_free_bias, means, 0)
+    spread = jnp.maximum(squares - center * center, 16 * jnp.finfo(means.dtype).eps * squares)
+    data = jnp.maximum(variance[..., None] * spread, 1e-32 * survey.squares)
+    return Preconditioner(center, data, data + objective.penalty.l2, survey.correlation)
+
+
+def assuming_even_curvature(objective: Objective, survey: Survey, point: Point) -> Preconditioner:
+    """Needs no pass over X: takes every row to have the mean curvature."""
+    return from_moments(objective, survey, point.variance, survey.means, survey.squares)

@@ -1,0 +1,94 @@
+"""Gradient descent and optax. They step in the user's own weights and bias."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from .._arrays import as_scalar
+from .._model import Model
+from .._objective import Objective, Point
+from .._penalty import soft_threshold
+from .._preconditioner import assuming_even_curvature
+from .._survey import Survey
+from .base import NewtonOffer, Solver, Step
+
+
+class GradientDescent(Solver):
+    """Steps of `learning_rate` (a scalar, which may be traced) times the negative gradient.
+
+    With `l1`, each step is followed by soft thresholding.
+    """
+
+    learning_rate: Float[ArrayLike, ""]
+    second_order: ClassVar[bool] = False
+    handles_l1: ClassVar[bool] = True
+
+    def __init__(self, learning_rate: Float[ArrayLike, ""]):
+        self.learning_rate = as_scalar(learning_rate, "learning_rate")
+
+    def init(self, objective: Objective, survey: Survey, start: Point) -> None:
+        return None
+
+    def step(
+        self, objective: Objective, survey: Survey, point: Point, newton: NewtonOffer, state: None
+    ) -> Step:
+        rate = jnp.asarray(self.learning_rate, point.theta.dtype)
+        coefficients = objective.to_user(point.theta) - rate * objective.user_gradient(
+            point.gradient
+        )
+        if (l1 := objective.penalty.l1) is not None:
+            coefficients = soft_threshold(coefficients, rate * l1 * objective.design.frame.scale)
+        theta = objective.from_user(coefficients)
+        return _move_to(objective, survey, theta, None)._replace(stuck=(theta == point.theta).all())
+
+
+class Optax(Solver):
+    """Any optax transformation. Its parameters are the model."""
+
+    transformation: optax.GradientTransformation = eqx.field(static=True)
+    second_order: ClassVar[bool] = False
+    handles_l1: ClassVar[bool] = False
+
+    def init(self, objective: Objective, survey: Survey, start: Point) -> Any:
+        model: Any = objective.to_model(start.theta)
+        return jax.tree.map(jnp.asarray, self.transformation.init(model))
+
+    def step(
+        self, objective: Objective, survey: Survey, point: Point, newton: NewtonOffer, state: Any
+    ) -> Step:
+        def value_fn(model: Model) -> Array:
+            # Carries the analytic gradient, the only one that is right on every kind of sharding.
+            theta = objective.from_model(model)
+            there = objective.evaluate(lax.stop_gradient(theta))
+            return there.value + (there.gradient * (theta - there.theta)).sum()
+
+        model: Any = objective.to_model(point.theta)
+        gradient: Any = objective.unpack(objective.user_gradient(point.gradient))
+        update = optax.with_extra_args_support(self.transformation).update
+        try:
+            updates, new_state = update(
+                gradient, state, model, value=point.value, grad=gradient, value_fn=value_fn
+            )
+        except TypeError as error:
+            if "varying" in str(error):
+                error.add_note(
+                    "optax's line searches fail shard_map's checks when devices fit different "
+                    "problems. Use logitax.LBFGS(), or pass `check_vma=False` to shard_map."
+                )
+            raise
+        new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
+        model = optax.apply_updates(model, updates)
+        return _move_to(objective, survey, objective.from_model(model), new_state)
+
+
+def _move_to(objective: Objective, survey: Survey, theta: Array, state: Any) -> Step:
+    point = objective.evaluate(theta)
+    gradient = objective.penalty.subgradient(theta, point.gradient)
+    diagonal = assuming_even_curvature(objective, survey, point).diagonal
+    estimate = jnp.where(diagonal > 0, gradient * gradient / diagonal, 0).sum() / 2
+    return Step(point, state, jnp.bool_(True), estimate, jnp.bool_(False), jnp.bool_(False))

@@ -1,0 +1,135 @@
+"""BFGS and L-BFGS. Both correct the preconditioner, so the columns' scales do not matter."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._hessian import check_matrix_size
+from .._objective import Objective, Point
+from .._penalty import Theta
+from .._preconditioner import assuming_even_curvature
+from .._survey import Survey
+from .base import NewtonOffer, Solver, Step
+from .line_search import Search, begin_search, try_step
+
+PATIENCE = 40  # Trials without progress. These methods often pause while they learn.
+
+
+def _secant(old: Point, new: Point) -> tuple[Array, Array, Array, Bool[Array, ""]]:
+    """The step, the change of gradient, their product, and whether that is positive enough."""
+    step, change = (new.theta - old.theta).ravel(), (new.gradient - old.gradient).ravel()
+    product = (step * change).sum()
+    usable = product > 1e-6 * jnp.abs((step * old.gradient.ravel()).sum()) + 1e-30
+    return step, change, product, usable & jnp.isfinite(product)
+
+
+class Pairs(NamedTuple):
+    """The L-BFGS memory in compact form, which needs a few small products and no loop.
+
+    With steps S, gradient changes Y and R the upper triangle of S Y', `duals` is R^-1 S.
+    """
+
+    duals: Float[Array, "memory size"]
+    changes: Float[Array, "memory size"]
+    products: Float[Array, " memory"]
+    count: Int[Array, ""]
+
+    @staticmethod
+    def none(start: Point, memory: int) -> "Pairs":
+        zeros = jnp.zeros((memory, start.theta.size), start.theta.dtype)
+        return Pairs(zeros, zeros, zeros[:, 0], jnp.int32(0))
+
+    def direction(self, objective: Objective, survey: Survey, point: Point) -> tuple[Theta, Array]:
+        """The quasi-Newton step, and the decrease that it predicts."""
+        gradient, shape = point.gradient.ravel(), point.theta.shape
+        preconditioner = assuming_even_curvature(objective, survey, point)
+        first = jnp.matmul(self.duals, gradient, precision="highest")
+        rest = gradient - jnp.matmul(first, self.changes, precision="highest")
+        step = objective.balance(preconditioner.solve(rest.reshape(shape))).ravel()
+        second = self.products * first - jnp.matmul(self.changes, step, precision="highest")
+        step += jnp.matmul(second, self.duals, precision="highest")
+        return -step.reshape(shape), jnp.abs((step * gradient).sum()) / 2
+
+    def learn(self, old: Point, new: Point) -> "Pairs":
+        step, change, product, usable = _secant(old, new)
+        dual = jnp.where(usable, step / product, 0)
+        change = jnp.where(usable, change, 0)
+        slot = usable & (jnp.arange(len(self.products)) == self.count % len(self.products))
+        duals = self.duals - jnp.matmul(self.duals, change, precision="highest")[:, None] * dual
+        return Pairs(
+            jnp.where(slot[:, None], dual, duals),
+            jnp.where(slot[:, None], change, self.changes),
+            jnp.where(slot, product, self.products),
+            self.count + usable,
+        )
+
+
+class Inverse(NamedTuple):
+    """The BFGS memory: an estimate of the whole inverse Hessian."""
+
+    matrix: Float[Array, "size size"]
+
+    def direction(self, objective: Objective, survey: Survey, point: Point) -> tuple[Theta, Array]:
+        gradient = point.gradient.ravel()
+        step = jnp.matmul(self.matrix, gradient, precision="highest")
+        estimate = jnp.abs((step * gradient).sum()) / 2
+        return -objective.balance(step.reshape(point.theta.shape)), estimate
+
+    def learn(self, old: Point, new: Point) -> "Inverse":
+        step, change, product, usable = _secant(old, new)
+        mapped, dual = jnp.matmul(self.matrix, change, precision="highest"), step / product
+        other = (product + (change * mapped).sum()) / 2 * dual - mapped
+        update = jnp.outer(dual, other) + jnp.outer(other, dual)
+        return Inverse(self.matrix + jnp.where(usable, update, 0))
+
+
+class _AbstractQuasiNewton(Solver):
+    second_order: ClassVar[bool] = True
+    handles_l1: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def _empty_memory(self, objective: Objective, survey: Survey, start: Point) -> Pairs | Inverse:
+        pass
+
+    def init(
+        self, objective: Objective, survey: Survey, start: Point
+    ) -> tuple[Pairs | Inverse, Search]:
+        return self._empty_memory(objective, survey, start), begin_search(objective, survey, start)
+
+    def step(
+        self,
+        objective: Objective,
+        survey: Survey,
+        point: Point,
+        newton: NewtonOffer,
+        state: tuple[Pairs | Inverse, Search],
+    ) -> Step:
+        memory, search = state
+        direction, estimate = memory.direction(objective, survey, point)
+        new, moved, search = try_step(objective, survey, point, direction, estimate, search)
+        state = memory.learn(point, new), search
+        return Step(new, state, moved, estimate, jnp.bool_(False), search.idle >= PATIENCE)
+
+
+class LBFGS(_AbstractQuasiNewton):
+    """Preconditioned limited-memory BFGS: one pass over X a step, for any number of features."""
+
+    def _empty_memory(self, objective: Objective, survey: Survey, start: Point) -> Pairs:
+        return Pairs.none(start, 20)
+
+
+class BFGS(_AbstractQuasiNewton):
+    """Preconditioned BFGS with a full inverse Hessian, for up to 8,192 coefficients."""
+
+    def _empty_memory(self, objective: Objective, survey: Survey, start: Point) -> Inverse:
+        size = start.theta.size
+        check_matrix_size(size, "BFGS()", "Use the default solver or LBFGS().")
+        # A saturated start has almost no curvature, and BFGS would remember that for long.
+        typical = start._replace(variance=jnp.maximum(start.variance, survey.entropy / size / 10))
+        solve = assuming_even_curvature(objective, survey, typical).solve
+        units = jnp.eye(size, dtype=start.theta.dtype).reshape(size, *start.theta.shape)
+        columns = jax.vmap(lambda unit: objective.balance(solve(objective.balance(unit))))(units)
+        return Inverse(columns.reshape(size, size))

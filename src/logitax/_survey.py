@@ -1,0 +1,91 @@
+"""One look at the data before the first step: validity, class shares, and the columns' shape.
+
+Nothing here depends on the penalty, so a sweep or a path pays for it once.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ._design import Block, choose_frame, shared_support
+from ._objective import Objective, Rows, add_to_last, make_objective
+from ._penalty import Theta
+from ._problem import Problem
+from ._transforms import AxisName
+
+_MOST_CORRELATED_COLUMNS = 1024  # Past this, the eigendecomposition costs more than it saves.
+
+
+class Correlation(NamedTuple):
+    """The eigendecomposition of the columns' correlation matrix."""
+
+    spectrum: Float[Array, " p"]
+    basis: Float[Array, "p p"]
+
+
+class Survey(NamedTuple):
+    valid: Bool[Array, ""]
+    means: Float[Array, " p"]
+    squares: Float[Array, " p"]  # Mean squares.
+    correlation: Correlation | None
+    null: Theta  # The best fit with all weights zero; only near it if there is an offset.
+    entropy: Float[Array, ""]  # The loss of predicting the class shares; 1 if one is missing.
+    lacks_class: Bool[Array, ""]  # The free bias of a class with no weight runs to infinity.
+    effective_rows: Float[Array, ""]
+
+
+def prepare(problem: Problem, axis_name: AxisName) -> tuple[Objective, Survey]:
+    """Everything that a solver needs. None of it has a derivative."""
+    problem = lax.stop_gradient(problem)
+    support = shared_support(problem.X, problem.sample_weight)
+    frame = choose_frame(problem.X, support, problem.use_bias, problem.has_free_bias, axis_name)
+    objective, valid = make_objective(problem, frame, axis_name)
+    design, likelihood = objective.design, objective.likelihood
+
+    def visit(block: Block, rows: Rows) -> tuple[Array | None, ...]:
+        weight = rows.weight
+        return (
+            jnp.where(block.broken, weight, 0).sum(),
+            block.weighted_sum(weight),
+            block.weighted_squares(weight),
+            (weight * likelihood.shares(rows.y)).sum(-1),
+            None if rows.offset is None else (weight * rows.offset).sum(-1),
+            (weight * weight).sum(),
+        )
+
+    sums: tuple = design.reduce(visit, objective.rows)
+    broken, means, squares, shares, offset, concentration = sums
+    missing = (shares == 0).any()
+    shares = jnp.where(shares > 0, shares, 1e-7)
+
+    null = jnp.zeros_like(means, shape=(*likelihood.shape, len(means)))
+    if problem.has_free_bias:
+        bias = likelihood.logits_of(shares) - (0 if offset is None else likelihood.balance(offset))
+        null = add_to_last(null, bias)
+
+    correlation = None
+    if len(means) <= _MOST_CORRELATED_COLUMNS and design.has_cheap_gram:
+        correlation = _correlation(design.sketch(support), problem.has_free_bias)
+
+    entropy = jnp.where(missing, 1, -(shares * jnp.log(shares)).sum())
+    lacks_class = missing & problem.has_free_bias
+    valid &= broken == 0
+    survey = Survey(
+        valid, means, squares, correlation, null, entropy, lacks_class, 1 / concentration
+    )
+    return objective, survey
+
+
+def _correlation(gram: Float[Array, "p p"], centered: bool) -> Correlation:
+    size = jnp.diagonal(gram)
+    if centered:
+        gram -= jnp.outer(gram[-1], gram[-1] / jnp.maximum(gram[-1, -1], 1))
+    variance = jnp.diagonal(gram)
+    varies = variance > 1e-4 * size  # Less than this may be rounding.
+    inverse = jnp.where(varies, lax.rsqrt(variance), 0)
+    matrix = jnp.where(jnp.eye(len(gram), dtype=bool), 1, gram * inverse * inverse[:, None])
+    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
+    spectrum, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
+    return Correlation(jnp.maximum(spectrum, 1e-5), basis)

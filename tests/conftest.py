@@ -1,0 +1,34 @@
+import os
+
+import jax
+import pytest
+
+os.environ["MPLBACKEND"] = "Agg"
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_code():
+    """Hundreds of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever XLA compiles."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

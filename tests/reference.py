@@ -1,0 +1,93 @@
+"""Independent float64 truth, in NumPy and SciPy alone."""
+
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+from scipy.special import expit, log_softmax, softmax
+
+
+def objective(model, X, y, l2=0.0, l1=None, sample_weight=None, offset=None, penalize_bias=False):
+    w = np.asarray(model.weights, float)
+    b = np.asarray(0.0 if model.bias is None else model.bias, float)
+    z = np.asarray(X, float) @ w.T + b + (0 if offset is None else offset)
+    if z.ndim == 1:
+        y = np.asarray(y, float).ravel()
+        each = y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)
+    else:
+        each = -(_one_hot(y, z.shape[1]) * log_softmax(z, axis=1)).sum(1)
+    l1 = 0.0 if l1 is None else l1
+    penalty = (l2 / 2 * w**2 + l1 * np.abs(w)).sum()
+    if penalize_bias:
+        penalty += (l2 / 2 * b**2 + l1 * np.abs(b)).sum()
+    return np.average(each, weights=sample_weight) + penalty
+
+
+def optimum(X, y, l2=0.0, sample_weight=None, offset=None, penalize_bias=False, use_bias=True):
+    """The binary L2 optimum, by damped Newton steps solved by the SVD. Returns a `Fit`."""
+    X, y = np.asarray(X, float), np.asarray(y, float).ravel()
+    n, d = X.shape
+    s = np.ones(n) if sample_weight is None else np.asarray(sample_weight, float)
+    s, offset = s / s.sum(), 0 if offset is None else offset
+    center = np.median(X, 0) if use_bias and not penalize_bias else np.zeros(d)
+    A = np.c_[X - center, np.ones((n, int(use_bias)))]
+    ridge = np.r_[np.broadcast_to(l2, d), [l2 if penalize_bias else 0.0] * use_bias]
+
+    def value(theta):
+        z = A @ theta + offset
+        return s @ (y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)) + ridge @ theta**2 / 2
+
+    theta, idle = np.zeros(A.shape[1]), 0
+    for _ in range(300):
+        z = A @ theta + offset
+        root = np.sqrt(s * expit(z) * expit(-z))
+        residual = s * ((1 - y) * expit(z) - y * expit(-z))
+        B = np.r_[root[:, None] * A, np.diag(ridge**0.5)]
+        norms = np.linalg.norm(B, axis=0)
+        norms[norms == 0] = 1
+        _, sizes, Vt = np.linalg.svd(B / norms, full_matrices=False)
+        sizes, Vt = sizes[sizes > 1e-11], Vt[sizes > 1e-11]
+        step = -(Vt @ ((residual @ A + ridge * theta) / norms) / sizes**2) @ Vt / norms
+        before = value(theta)
+        while value(theta + step) > before * (1 + 1e-14):
+            step /= 2
+        theta = theta + step
+        idle = idle + 1 if before - value(theta) < 1e-15 * before else 0
+        if idle == 2:
+            break
+    return Fit(theta[:d], theta[d] - center @ theta[:d] if use_bias else None, value(theta))
+
+
+class Fit:
+    def __init__(self, weights, bias, loss=None):
+        self.weights, self.bias, self.loss = weights, bias, loss
+
+
+def gap(result, X, y, use_bias=True, **options):
+    """How far a binary L2 fit is above the optimum, relative to it."""
+    best = optimum(X, y, use_bias=use_bias, **options).loss
+    return objective(result.model, X, y, **options) / best - 1
+
+
+def is_separated(X, y):
+    """Whether some direction helps a row and harms none, by linear programming."""
+    X = np.asarray(X, float)
+    A = np.c_[(X - X.mean(0)) / (X.std(0) + 1e-300), np.ones(len(X))] * (2 * y[:, None] - 1)
+    solution = scipy.optimize.linprog(-A.sum(0), -A, np.zeros(len(A)), bounds=(-1, 1))
+    return (A @ solution.x).max() > 1e-5
+
+
+def kkt_violation(model, X, y, l1, l2=0.0, sample_weight=None, offset=0):
+    """The largest breach of the elastic net's optimality conditions, for weights and for bias."""
+    X = X.toarray() if scipy.sparse.issparse(X) else X
+    X, w = np.asarray(X, float), np.asarray(model.weights, float)
+    z = X @ w.T + np.asarray(model.bias, float) + offset
+    residual = expit(z) - y if z.ndim == 1 else softmax(z, axis=1) - _one_hot(y, z.shape[1])
+    s = np.ones(len(X)) if sample_weight is None else sample_weight
+    residual = residual.T * (s / s.sum())
+    slope = residual @ X + l2 * w
+    breach = np.where(w == 0, np.maximum(np.abs(slope) - l1, 0), np.abs(slope + l1 * np.sign(w)))
+    return breach.max(), np.abs(residual.sum(-1)).max()
+
+
+def _one_hot(y, k):
+    return np.eye(k)[np.asarray(y, int)] if np.ndim(y) == 1 else y

@@ -1,0 +1,54 @@
+"""Data and helpers that several test files use. Shapes are shared, because each compiles anew."""
+
+import warnings
+
+import jax
+import numpy as np
+from scipy.special import expit
+from sklearn.datasets import load_breast_cancer
+
+import logitax as lgx
+
+
+def quick_jit(function):
+    """`jit` that compiles in half the time, for tests of composition on tiny data."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def fit_quietly(*args, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lgx.ConvergenceWarning)
+        return lgx.fit(*args, **options)
+
+
+def breast_cancer():
+    X, y = load_breast_cancer(return_X_y=True)
+    return (X - X.mean(0)) / X.std(0), y
+
+
+def synthetic(n=200, d=5, k=None, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n, d))
+    if k is None:
+        return X, (rng.random(n) < expit(X @ np.resize([1, -1, 0.5, 0, 0.25], d) + 0.5)) * 1.0
+    return X, np.argmax(X @ rng.standard_normal((d, k)) / 2 + rng.gumbel(size=(n, k)), axis=1)
+
+
+def replaced(array, where, value):
+    array = np.array(array, float)
+    array[where] = value
+    return array
+
+
+def padded(X, y, n, d):
+    """The same problem in a larger, fixed shape: zero columns, and NaN rows of no weight."""
+    rows, columns = n - len(X), d - X.shape[1]
+    X = np.pad(np.pad(X, ((0, 0), (0, columns))), ((0, rows), (0, 0)), constant_values=np.nan)
+    return X, np.pad(y * 1.0, (0, rows), constant_values=np.nan), np.arange(n) < n - rows
+
+
+def assert_close(actual, desired, tolerance):
+    """Every leaf is within `tolerance` of its counterpart, relative to the largest entry."""
+    actual, desired = jax.tree.leaves(actual), jax.tree.leaves(desired)
+    for a, b in zip(actual, desired, strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(), equal_nan=False)

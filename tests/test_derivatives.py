@@ -1,0 +1,156 @@
+"""Implicit derivatives against finite differences in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from support import assert_close, breast_cancer, quick_jit, replaced, synthetic
+
+import logitax as lgx
+
+
+def central_difference(function, arguments, name, direction, h=1e-5):
+    up, down = (function(arguments | {name: arguments[name] + s * direction}) for s in (h, -h))
+    return (up - down) / (2 * h)
+
+
+def readout(fit):
+    weights = fit.weights.ravel()
+    return weights @ np.cos(np.arange(len(weights))) + (fit.bias**2).sum()
+
+
+def arguments_for(X, y, l2, rng):
+    weight, offset = rng.uniform(0.5, 2, len(y)), rng.normal(size=len(y)) / 3
+    return dict(X=X, y=0.001 + 0.998 * y, sample_weight=weight, offset=offset, l2=l2)
+
+
+@pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-6), (False, 1e-2)])
+def test_every_argument_against_an_independent_solver(x64, tolerance):
+    rng = np.random.default_rng(0)
+    arguments = arguments_for(*breast_cancer(), np.full(30, 1e-4), rng)
+
+    def ours(arguments):
+        result = lgx.fit(**arguments)
+        return jnp.stack([readout(result.model), result.loss])
+
+    def truth(arguments):
+        fit = reference.optimum(**arguments)
+        return np.array([readout(fit), fit.loss])
+
+    with jax.enable_x64(x64):
+        jacobian = jax.device_get(quick_jit(jax.jacrev(ours))(arguments))
+    for name, value in arguments.items():
+        direction = rng.normal(size=value.shape) * {"l2": 1e-4, "y": 0.005}.get(name, 1)
+        derivative = jacobian[name].reshape(2, -1) @ direction.ravel()
+        expected = central_difference(truth, arguments, name, direction)
+        np.testing.assert_allclose(derivative, expected, rtol=tolerance, err_msg=name)
+
+
+def test_transforms_nest(float64):
+    X, y = synthetic()
+
+    def ours(l2):
+        return readout(lgx.fit(X * (1 + l2), y, l2=l2).model)
+
+    def truth(l2):
+        return readout(reference.optimum(X * (1 + l2), y, l2))
+
+    grid, h = np.array([0.01, 0.3]), 1e-5
+    down, middle, up = (np.array([truth(l2 + s) for l2 in grid]) for s in (-h, 0, h))
+    first, second = (up - down) / (2 * h), (up - 2 * middle + down) / h**2
+    assert_close(quick_jit(jax.vmap(jax.grad(ours)))(grid), first, 1e-6)
+    assert_close(quick_jit(jax.grad(lambda grid: jax.vmap(ours)(grid).sum()))(grid), first, 1e-6)
+    assert_close(jax.jvp(ours, (0.01,), (1.0,))[1], first[0], 1e-6)
+    assert_close(quick_jit(jax.hessian(ours))(0.01), second[0], 1e-5)
+    assert_close(quick_jit(jax.grad(jax.grad(ours)))(0.01), second[0], 1e-5)
+
+
+def test_failed_lanes_contribute_exactly_nothing():
+    Xs, ys = map(np.stack, zip(*(synthetic(seed=seed) for seed in range(4)), strict=True))
+    Xs, ys = replaced(Xs, (1, 5, 0), np.nan), replaced(ys, 2, Xs[2, :, 0] > 0)
+    held_out = synthetic(seed=9)
+
+    def total(shared, Xs, ys):
+        def lane(X, y):
+            result = lgx.fit(X + shared["shift"], y, l2=shared["l2"])
+            score = lgx.loss(result.model, held_out[0] * shared["shift"], held_out[1])
+            return jnp.where(result.converged, score + readout(result.model), 0)
+
+        return jax.vmap(lane)(Xs, ys).sum()
+
+    shared, gradient = dict(shift=jnp.ones(5), l2=0.0), quick_jit(jax.grad(total, (0, 1)))
+    everything, by_row = gradient(shared, Xs, ys)
+    assert_close(everything, gradient(shared, Xs[::3], ys[::3])[0], 1e-5)
+    assert (by_row[1:3] == 0).all()
+
+
+def test_redundant_columns_and_rows_leave_the_derivative_of_predictions_alone():
+    X, y = synthetic()
+
+    def prediction(y, X):
+        return lgx.predict_proba(lgx.fit(X, y).model, X)[0]
+
+    gradient = quick_jit(jax.grad(prediction))
+    doubled = gradient(np.r_[y, y], np.tile(np.c_[X, X[:, :2], np.ones(200)], (2, 1)))
+    assert_close(2 * doubled[:200], gradient(y, X), 1e-3)
+
+
+def test_a_problem_too_large_for_its_hessian(float64):
+    X, y = synthetic(40, 20_000)
+    basis = np.linalg.qr(X.T)[0]  # The optimum lies in the span of the rows.
+
+    def truth(arguments):
+        return (reference.optimum(X @ basis, y, **arguments).weights ** 2).sum()
+
+    ours = jax.jit(jax.grad(lambda l2, X: (lgx.fit(X, y, l2=l2).model.weights ** 2).sum()))
+    assert_close(ours(10.0, X), central_difference(truth, dict(l2=10.0), "l2", 10) / 10, 1e-6)
+
+
+@pytest.mark.parametrize(("k", "l1"), [(3, None), (None, 0.03), (3, 0.03)])
+def test_softmax_and_elastic_net(float64, k, l1):
+    rng = np.random.default_rng(1)
+    X, y = synthetic(k=k)
+    y = 0.05 + 0.85 * (y if k is None else np.eye(k)[y])
+    arguments = dict(X=X * [1, 3, 1, 1, 1] + 4, y=y, sample_weight=rng.uniform(0.5, 2, 200))
+    arguments |= dict(offset=rng.normal(size=y.shape), l2=np.array(0.01))
+    arguments |= {} if l1 is None else dict(l1=np.full(5, l1))
+
+    def ours(arguments):
+        model = lgx.fit(**arguments, n_classes=k).model
+        return readout(model), (model.weights == 0).any()
+
+    both = quick_jit(jax.value_and_grad(ours, has_aux=True))
+    (_, has_zeros), gradient = both(arguments)
+    assert has_zeros == (l1 is not None)
+    for name, value in arguments.items():
+        direction = rng.normal(size=value.shape) / 10
+        if name == "y" and k:
+            direction -= direction.mean(1, keepdims=True)
+        expected = central_difference(lambda a: both(a)[0][0], arguments, name, direction, 1e-4)
+        np.testing.assert_allclose((gradient[name] * direction).sum(), expected, 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(("d", "l1"), [(64, 1e-3), (300, None)])
+def test_few_shot_episodes_with_duplicated_rows(d, l1):
+    episodes = np.random.default_rng(0).normal(size=(3, 20, d))
+    labels = np.arange(20) % 5
+
+    def query_loss(X):
+        fit = lgx.fit(jnp.tile(X[:10], (2, 1)), labels, l2=1e-2, l1=l1, n_classes=5)
+        return lgx.loss(fit.model, X[10:], labels[10:]), fit.converged
+
+    gradient, converged = jax.jit(jax.vmap(jax.grad(query_loss, has_aux=True)))(episodes)
+    assert converged.all()
+    assert np.isfinite(gradient).all()
+    assert np.abs(gradient[:, :10]).max() > 1e-4
+
+
+def test_init_has_no_derivative_and_early_stopping_refuses_one():
+    X, y = synthetic()
+    start = lgx.LogisticRegression.zeros(5)
+    gradient = quick_jit(jax.grad(lambda init: readout(lgx.fit(X, y, init=init).model)))(start)
+    assert not gradient.weights.any()
+    stopped = jax.grad(lambda l2: lgx.fit(X, y, l2=l2, early_stopping=lgx.Plateau(1e-3)).loss)
+    with pytest.raises(ValueError, match="`early_stopping` cannot be differentiated"):
+        stopped(0.1)

@@ -1,0 +1,110 @@
+"""`fit` under `jit`, `vmap` and `jax.export`."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from support import assert_close, breast_cancer, quick_jit, replaced, synthetic
+
+import logitax as lgx
+
+X, y = synthetic()
+
+
+def test_a_sweep_of_200_penalties_matches_float64():
+    X, y = breast_cancer()
+    grid = np.logspace(-5, 0, 200)
+    fits = jax.jit(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2)))(grid)
+    assert fits.converged.all()
+    for l2, weights in zip(grid, np.asarray(fits.model.weights), strict=True):
+        assert_close(weights, reference.optimum(X, y, l2).weights, 1e-3)
+
+
+def test_nested_maps_over_weights_labels_and_penalties():
+    rng = np.random.default_rng(0)
+    weights, labels, grid = rng.poisson(1, (3, 200)), np.stack([y, rng.random(200)]), [0.0, 0.1]
+
+    def one(weight, y, l2):
+        return lgx.fit(X, y, l2=l2, sample_weight=weight)
+
+    mapped = jax.vmap(jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None)), (0, None, None))
+    fits = quick_jit(mapped)(weights, labels, jnp.array(grid))
+    assert fits.converged.all()
+    for i, j, k in np.ndindex(3, 2, 2):
+        assert (
+            reference.gap(fits[i, j, k], X, labels[j], l2=grid[k], sample_weight=weights[i]) < 1e-6
+        )
+
+
+def test_failed_lanes_change_no_other():
+    Xs, ys = map(np.stack, zip(*(synthetic(seed=seed) for seed in range(4)), strict=True))
+    mapped = jax.jit(jax.vmap(lgx.fit))
+    clean = mapped(Xs, ys)
+    spoiled = mapped(replaced(Xs, (1, 5, 0), np.nan), replaced(ys, 2, Xs[2, :, 0] > 0))
+    assert spoiled.status.tolist() == [0, lgx.Status.INVALID_INPUT, lgx.Status.SEPARATED, 0]
+    assert spoiled.steps[1] == 0
+    for lane in 0, 3:
+        assert eqx.tree_equal(spoiled[lane], clean[lane])
+        assert reference.gap(clean[lane], Xs[lane], ys[lane]) < 1e-6
+
+
+@pytest.mark.parametrize("solver", [lgx.GradientDescent, optax.sgd])
+def test_a_map_over_learning_rates_and_plateaus(solver):
+    def one(rate, tol):
+        stopping = lgx.Plateau(tol)
+        return lgx.fit(X, y, l2=0.1, solver=solver(rate), early_stopping=stopping, max_steps=300)
+
+    fits = quick_jit(jax.vmap(one))(jnp.array([1, 1e-3, 1e-3, 1e3]), jnp.array([0, 1, 0, 0.0]))
+    names = [lgx.Status(code).name for code in fits.status]
+    assert names == ["CONVERGED", "EARLY_STOPPED", "MAX_STEPS", "DIVERGED"]
+    assert fits.steps[1:3].tolist() == [22, 300]
+
+
+def test_new_numbers_compile_nothing(compilations):
+    def run(value):
+        solver, stopping = lgx.GradientDescent(value), lgx.Plateau(value / 1e9)
+        return lgx.fit(X, y, l2=value, tol=value / 1e4, solver=solver, early_stopping=stopping)
+
+    run(0.5)
+    assert compilations
+    compilations.clear()
+    run(0.3), run(1), run(np.float32(0.2))
+    assert not compilations
+
+
+def test_export():
+    assert "callback" not in str(jax.make_jaxpr(lgx.fit)(X, y))
+    arrays = np.float32(X), np.float32(y)
+    result = jax.export.export(jax.jit(lgx.fit))(*arrays).call(*arrays)
+    assert reference.gap(result, X, y) < 1e-6
+
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 5"), np.float32)
+    exported = jax.export.export(jax.jit(lambda X: lgx.predict_proba(result.model, X)))(rows)
+    assert_close(exported.call(arrays[0][:7]), lgx.predict_proba(result.model, X[:7]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "mapped"), [(10**5, "l2"), (10**6, "l2"), (10**5, "sample_weight")]
+)
+def test_a_sweep_plans_no_array_of_lanes_by_rows_by_features(rows, mapped):
+    def sweep(X, y, values):
+        return jax.vmap(lambda value: lgx.fit(X, y, **{mapped: value}))(values)
+
+    shapes = (rows, 200), (rows,), (50,) if mapped == "l2" else (50, rows)
+    compiled = (
+        jax.jit(sweep).lower(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes)).compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 4 * rows * (200 + 50)
+
+
+def test_one_progress_bar_follows_a_jitted_sweep(capsys):
+    sweep = quick_jit(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2, progress=True)))
+    for _ in range(2):
+        steps = int(sweep(jnp.array([1e-3, 10, -1])).steps.max())
+        jax.effects_barrier()
+        output = capsys.readouterr().err
+        assert output.count("\n") == 1
+        assert f"{steps}/{steps}" in output
