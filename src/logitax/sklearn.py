@@ -1,0 +1,265 @@
+"""A scikit-learn estimator over the public API."""
+
+import numbers
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+try:
+    from scipy import sparse, special
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.utils import check_array, check_scalar
+    from sklearn.utils.class_weight import compute_class_weight
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "`logitax.sklearn` needs scikit-learn: install it, or logitax's extra `sklearn`."
+    ) from error
+
+import logitax as lgx
+
+__all__ = ["LogisticClassifier"]
+
+_VALIDATION: dict[str, Any] = dict(accept_sparse="csr", dtype=[np.float64, np.float32])
+_OUR_NAMES = {
+    "`max_steps`": "`epochs`",
+    "`l2": "`lmbd",
+    "`tol`": "`tolerance`",
+    "penalize_bias": "penalize_intercept",
+    "the learning rate": "`lr`",
+}
+
+
+class LogisticClassifier(ClassifierMixin, BaseEstimator):
+    """Logistic regression for pipelines and grid searches.
+
+    Args:
+        lr: None finds the optimum with `solver`. A number selects gradient descent at that rate,
+            from weights of 1e-5 and a bias of 1, stopped by `Plateau(tolerance or 1e-5)`.
+        epochs: the most updates.
+        lmbd: the penalty's strength, against the mean loss. `C` is `1 / (lmbd * n)`.
+        tolerance: `fit`'s `tol`, or with `lr` the plateau's.
+        l1_ratio: the share of the penalty that is L1; None is ridge.
+        solver: as in `fit`.
+        fit_intercept: whether the model has a bias.
+        penalize_intercept: whether the penalty covers the bias.
+        class_weight: None, "balanced" or a dict from class to weight.
+        multi_class: "multinomial" or "ovr", for more than two classes.
+        warm_start: whether `fit` starts from the last fit's coefficients.
+
+    Attributes:
+        classes_: `(k,)`.
+        coef_: `(1, d)` for two classes, else `(k, d)`.
+        intercept_: `(1,)` or `(k,)`.
+        n_iter_: `(1,)`, or `(k,)` for "ovr".
+        losses_: `(steps + 1,)`, the last fit's objective at the start and after each update.
+            For "ovr", a row for each class, padded with NaN.
+        n_features_in_, feature_names_in_: as everywhere in scikit-learn.
+    """
+
+    def __init__(
+        self,
+        lr: float | None = None,
+        epochs: int = 1000,
+        lmbd: float = 0.01,
+        tolerance: float | None = None,
+        *,
+        l1_ratio: float | None = None,
+        solver: Any = None,
+        fit_intercept: bool = True,
+        penalize_intercept: bool = False,
+        class_weight: Any = None,
+        multi_class: str = "multinomial",
+        warm_start: bool = False,
+    ):
+        self.lr = lr
+        self.epochs = epochs
+        self.lmbd = lmbd
+        self.tolerance = tolerance
+        self.l1_ratio = l1_ratio
+        self.solver = solver
+        self.fit_intercept = fit_intercept
+        self.penalize_intercept = penalize_intercept
+        self.class_weight = class_weight
+        self.multi_class = multi_class
+        self.warm_start = warm_start
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LogisticClassifier":
+        """Fit rows `X`, `(n, d)`, to labels `y`, `(n,)`, with optional weights, `(n,)`."""
+        options = self._fit_options()
+        X, y = validate_data(self, X, y, **_VALIDATION)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"`y` has only one class, {classes[0]!r}; at least two are needed.")
+        weight = self._weights(sample_weight, classes, labels)
+        X, labels, weight = _pad_rows(X, labels, weight)
+        one_vs_rest = len(classes) > 2 and self.multi_class == "ovr"
+        n_classes = len(classes) if len(classes) > 2 and not one_vs_rest else None
+
+        def fit_one(labels: Any, init: Any) -> lgx.FitResult:
+            return lgx.fit(
+                X, labels, sample_weight=weight, n_classes=n_classes, init=init, **options
+            )
+
+        with jax.enable_x64(X.dtype == np.float64), warnings.catch_warnings():
+            warnings.simplefilter("ignore", lgx.ConvergenceWarning)  # Given below, as sklearn's.
+            init = self._start(classes, X.shape[1], one_vs_rest)
+            if one_vs_rest:
+                result = jax.vmap(fit_one)(labels == np.arange(len(classes))[:, None], init)
+            else:
+                result = fit_one(labels, init)
+            result = jax.device_get(result)
+
+        # Only NumPy arrays are kept, so that a pickle opens the same in any JAX mode.
+        self.classes_, self._one_vs_rest = classes, one_vs_rest
+        self._has_bias = result.model.bias is not None
+        self.coef_ = np.array(result.model.weights, ndmin=2)
+        self.intercept_ = np.zeros(len(self.coef_), X.dtype)
+        if self._has_bias:
+            self.intercept_[:] = result.model.bias
+        self.n_iter_ = np.array(result.steps, ndmin=1)
+        self.losses_ = np.array(result.history)[..., : self.n_iter_.max() + 1]
+        _warn_of_failure(result)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The logits of `X`, `(n, d)`: shape `(n,)` for two classes, else `(n, k)`."""
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, **_VALIDATION)
+        z = X @ self.coef_.T + self.intercept_
+        return z[:, 0] if len(self.coef_) == 1 else z
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, `(n, k)`, finite even where that is zero."""
+        z = self.decision_function(X)
+        if z.ndim == 1:
+            return special.log_expit(np.stack([-z, z], axis=1))
+        return special.log_softmax(special.log_expit(z) if self._one_vs_rest else z, axis=1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, `(n, k)`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row, `(n,)`."""
+        z = self.decision_function(X)
+        return self.classes_[(z > 0).astype(int) if z.ndim == 1 else z.argmax(1)]
+
+    @property
+    def model_(self) -> lgx.LogisticRegression | lgx.SoftmaxRegression:
+        """The Equinox model, in JAX's current precision. For "ovr", a stack of binary models."""
+        check_is_fitted(self)
+        return _as_model(self.coef_, self.intercept_ if self._has_bias else None, self._one_vs_rest)
+
+    @property
+    def param(self) -> np.ndarray:
+        """The weights: `(d,)` for two classes, else `(k, d)`."""
+        check_is_fitted(self)
+        return self.coef_[0] if len(self.coef_) == 1 else self.coef_
+
+    @property
+    def bias(self) -> Any:
+        """The bias: a scalar for two classes, else `(k,)`."""
+        check_is_fitted(self)
+        return self.intercept_[0] if len(self.coef_) == 1 else self.intercept_
+
+    @property
+    def losses(self) -> np.ndarray:
+        """The same as `losses_`."""
+        check_is_fitted(self)
+        return self.losses_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _fit_options(self) -> dict[str, Any]:
+        check_scalar(self.epochs, "epochs", numbers.Integral, min_val=0)
+        for name, most in ("lmbd", np.inf), ("lr", np.inf), ("tolerance", np.inf), ("l1_ratio", 1):
+            value = getattr(self, name)
+            if value is not None or name == "lmbd":
+                check_scalar(value, name, numbers.Real, min_val=0, max_val=most)
+                if not np.isfinite(value):
+                    raise ValueError(f"`{name}` must be finite, not {value}.")
+        if self.multi_class not in ("multinomial", "ovr"):
+            raise ValueError(f"`multi_class` must be 'multinomial' or 'ovr': {self.multi_class!r}.")
+        if self.lr is not None and self.solver is not None:
+            raise ValueError("`lr` selects gradient descent, so `solver` must then be None.")
+
+        options: dict[str, Any] = dict(
+            l2=self.lmbd * (1 - (self.l1_ratio or 0)),
+            l1=self.lmbd * self.l1_ratio if self.l1_ratio else None,
+            use_bias=self.fit_intercept,
+            penalize_bias=self.fit_intercept and self.penalize_intercept,
+            max_steps=self.epochs,
+            history=True,
+        )
+        if self.lr is None:
+            return options | dict(solver=self.solver, tol=self.tolerance)
+        plateau = lgx.Plateau(self.tolerance or 1e-5, window=20)
+        return options | dict(solver=lgx.GradientDescent(self.lr), early_stopping=plateau)
+
+    def _weights(self, sample_weight: Any, classes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        if sample_weight is None or isinstance(sample_weight, numbers.Real):
+            sample_weight = np.full(len(labels), 1.0 if sample_weight is None else sample_weight)
+        weight = check_array(
+            sample_weight,
+            ensure_2d=False,
+            dtype="float64",
+            ensure_non_negative=True,
+            input_name="sample_weight",
+        )
+        if weight.shape != labels.shape:
+            raise ValueError(f"`sample_weight` has shape {weight.shape}, not {labels.shape}.")
+        if not weight.any():
+            raise ValueError("`sample_weight` is all zero. Give some rows a positive weight.")
+        if self.class_weight is not None:
+            with np.errstate(divide="ignore"):  # Balancing a class that has no weight.
+                by_class = compute_class_weight(
+                    self.class_weight, classes=classes, y=classes[labels], sample_weight=weight
+                )
+            weight = weight * np.where(weight > 0, by_class[labels], 0)
+            if not (np.isfinite(weight).all() and weight.min() >= 0 and weight.any()):
+                raise ValueError("`class_weight` must be finite, not negative and not all zero.")
+        return weight / weight.max()
+
+    def _start(self, classes: np.ndarray, d: int, one_vs_rest: bool) -> Any:
+        k = len(classes) if len(classes) > 2 else 1
+        fitted = hasattr(self, "coef_") and np.array_equal(classes, self.classes_)
+        if self.warm_start and fitted and self.coef_.shape == (k, d):
+            weights, bias = self.coef_, self.intercept_
+        elif self.lr is not None:
+            weights, bias = np.full((k, d), 1e-5), np.ones(k)
+        else:
+            return None
+        return _as_model(weights, bias if self.fit_intercept else None, one_vs_rest)
+
+
+def _as_model(weights: Any, bias: Any, one_vs_rest: bool) -> Any:
+    if len(weights) == 1:
+        return lgx.LogisticRegression(weights[0], None if bias is None else bias[0])
+    return (lgx.LogisticRegression if one_vs_rest else lgx.SoftmaxRegression)(weights, bias)
+
+
+def _pad_rows(X: Any, labels: np.ndarray, weight: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """Give small tables rows of no weight, so that folds of unequal size share one compilation."""
+    if sparse.issparse(X) or X.size > 2**17:
+        return X, labels, weight
+    extra = (0, max(1 << (len(X) - 1).bit_length(), 256) - len(X))
+    return np.pad(X, (extra, (0, 0))), np.pad(labels, extra), np.pad(weight, extra)
+
+
+def _warn_of_failure(result: lgx.FitResult) -> None:
+    try:
+        result.raise_for_status()
+    except RuntimeError as failure:
+        message = str(failure)
+        for theirs, ours in _OUR_NAMES.items():
+            message = message.replace(theirs, ours)
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,119 @@
+"""The estimator against scikit-learn's own checks and its own logistic regression."""
+
+import pickle
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import SelectFromModel
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
+from support import synthetic
+
+import logitax as lgx
+from logitax.sklearn import LogisticClassifier
+
+X, y = synthetic()
+WEIGHT = np.random.default_rng(0).uniform(0, 2, 200)
+
+
+@pytest.mark.parametrize("k", [None, 3])
+@pytest.mark.parametrize(
+    ("weight", "class_weight", "l1_ratio"),
+    [
+        (None, None, 0),
+        (WEIGHT, None, 0),
+        (WEIGHT, "balanced", 0),
+        (None, {1: 3}, 0),
+        (None, None, 0.5),
+    ],
+)
+def test_it_matches_scikit_learn(k, weight, class_weight, l1_ratio):
+    X, y = synthetic(k=k)
+    total = 200 + 2 * (y == 1).sum() if class_weight == {1: 3} else 200
+    total = total if weight is None else weight.sum()
+    shared = dict(class_weight=class_weight, l1_ratio=l1_ratio)
+    solver = "saga" if l1_ratio else "newton-cholesky"
+    peer = LogisticRegression(
+        C=1 / (0.05 * total), solver=solver, tol=1e-12, max_iter=9999, **shared
+    )
+    peer.fit(X, y, weight)
+    ours = LogisticClassifier(lmbd=0.05, **shared).fit(X, y, weight)
+    assert ours.coef_.dtype == np.float64
+    assert not jax.config.jax_enable_x64
+    np.testing.assert_allclose(ours.coef_, peer.coef_, atol=1e-5)
+    np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-5)
+    np.testing.assert_allclose(lgx.logits(ours.model_, X), peer.decision_function(X), atol=1e-4)
+
+
+def test_one_versus_rest_on_sparse_data_with_text_labels():
+    X, y = synthetic(k=3)
+    X, y = scipy.sparse.csc_array(X * (X > 0)), np.array(["c", "a", "b"])[y]
+    peer = OneVsRestClassifier(LogisticRegression(C=0.5, solver="newton-cg", tol=1e-12)).fit(X, y)
+    ours = LogisticClassifier(multi_class="ovr", warm_start=True).fit(X, y)
+    np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-6)
+    assert (ours.predict(X) == peer.predict(X)).all()
+    assert ours.n_iter_.shape == (3,)
+    assert ours.n_iter_.min() > 3 > ours.fit(X, y).n_iter_.max()
+
+
+def test_a_learning_rate_selects_the_gradient_descent_recipe(float64):
+    ours = LogisticClassifier(lr=0.05).fit(X, y).fit(X, y)
+    model, history = lgx.LogisticRegression(np.full(5, 1e-5), 1.0), []
+    descend = jax.jit(jax.value_and_grad(lgx.loss))
+    while len(history) < 23 or abs(history[-20] - history[-1]) >= 1e-5:
+        value, slope = descend(model, X, y, l2=0.01)
+        history.append(float(value))
+        last, model = model, jax.tree.map(lambda a, g: a - 0.05 * g, model, slope)
+    np.testing.assert_allclose(ours.losses, history, rtol=1e-12)
+    np.testing.assert_allclose(np.r_[ours.param, ours.bias], np.r_[last.weights, last.bias])
+    with pytest.raises(AttributeError):
+        ours.param = 0
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", ["lmbd", "lr"])
+def test_a_search_compiles_once(compilations, name):
+    LogisticClassifier(**{name: 0.3}).fit(X, y)
+    compilations.clear()
+    GridSearchCV(LogisticClassifier(), {name: [0.01, 0.1, 1]}, cv=3, error_score="raise").fit(X, y)
+    assert not compilations
+
+
+def test_it_works_inside_other_estimators():
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    assert cross_val_score(LogisticClassifier(), frame, y, scoring="roc_auc").mean() > 0.75
+    assert CalibratedClassifierCV(LogisticClassifier()).fit(frame, y).score(frame, y) > 0.7
+    selector = SelectFromModel(LogisticClassifier(), max_features=2).fit(frame, y)
+    assert selector.get_feature_names_out().tolist() == ["a", "b"]
+    original = LogisticClassifier(None, 7, 0.2, 1e-3, solver=lgx.LBFGS(), class_weight={0: 2})
+    assert clone(original).get_params() == original.get_params()
+
+
+def test_failures_are_named_in_its_own_terms():
+    with pytest.warns(ConvergenceWarning, match="SEPARATED.*`lmbd > 0`"):
+        LogisticClassifier(lmbd=0).fit(X, X[:, 0] > 0)
+    for parameter in dict(lmbd=-1), dict(l1_ratio=2), dict(multi_class="auto"), dict(lr=np.nan):
+        with pytest.raises(ValueError, match=next(iter(parameter))):
+            LogisticClassifier(**parameter).fit(X, y)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_pickle_predicts_the_same_in_another_process(x64):
+    estimator = LogisticClassifier().fit(X, y)
+    code = (
+        f"import jax, pickle, sys; jax.config.update('jax_enable_x64', {x64});"
+        "estimator, X = pickle.load(sys.stdin.buffer);"
+        "pickle.dump(estimator.predict_proba(X), sys.stdout.buffer)"
+    )
+    data = pickle.dumps((estimator, X))
+    output = subprocess.check_output([sys.executable, "-c", code], input=data, timeout=120)
+    assert (pickle.loads(output) == estimator.predict_proba(X)).all()
