@@ -1,0 +1,51 @@
+"""Logistic regression as a pure JAX function."""
+
+from ._cross_validation import CrossValidation, cross_validate
+from ._fit import fit
+from ._inference import covariance, loo_logits
+from ._model import LogisticRegression, SoftmaxRegression
+from ._path import Path, fit_path
+from ._predict import logits, loss, predict, predict_proba
+from ._result import ConvergenceWarning, FitResult, Status
+from ._solvers import BFGS, LBFGS, GradientDescent, Newton
+from ._stopping import Plateau, Validation
+from ._summary import Summary, summary
+
+__all__ = [
+    "BFGS",
+    "LBFGS",
+    "ConvergenceWarning",
+    "CrossValidation",
+    "FitResult",
+    "GradientDescent",
+    "LogisticRegression",
+    "Newton",
+    "Path",
+    "Plateau",
+    "SoftmaxRegression",
+    "Status",
+    "Summary",
+    "Validation",
+    "covariance",
+    "cross_validate",
+    "fit",
+    "fit_path",
+    "logits",
+    "loo_logits",
+    "loss",
+    "predict",
+    "predict_proba",
+    "summary",
+]
+
+# Pickles then name these classes by their public path, which outlives any private module.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> object:
+    """`logitax.plot` and `logitax.sklearn` need extras, so they are imported on first use."""
+    if name in ("plot", "sklearn"):
+        return __import__(f"{__name__}.{name}", fromlist=[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
