@@ -14,10 +14,12 @@ def float64():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def forget_compiled_code():
-    """Hundreds of live executables would exhaust the process's memory maps."""
+def compiler(request):
+    """Compiling is most of the suite's time. Modules about accuracy set OPTIMISED = True."""
+    optimised = getattr(request.module, "OPTIMISED", False)
+    jax.config.update("jax_disable_most_optimizations", not optimised)
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # Hundreds of live executables would exhaust the process's memory maps.
 
 
 @pytest.fixture

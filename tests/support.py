@@ -10,11 +10,6 @@ from sklearn.datasets import load_breast_cancer
 import logitax as lgx
 
 
-def quick_jit(function):
-    """`jit` that compiles in half the time, for tests of composition on tiny data."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-
-
 def fit_quietly(*args, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lgx.ConvergenceWarning)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from support import assert_close, breast_cancer, quick_jit, replaced, synthetic
+from support import assert_close, breast_cancer, replaced, synthetic
 
 import logitax as lgx
 
@@ -39,7 +39,7 @@ def test_every_argument_against_an_independent_solver(x64, tolerance):
         return np.array([readout(fit), fit.loss])
 
     with jax.enable_x64(x64):
-        jacobian = jax.device_get(quick_jit(jax.jacrev(ours))(arguments))
+        jacobian = jax.device_get(jax.jit(jax.jacrev(ours))(arguments))
     for name, value in arguments.items():
         direction = rng.normal(size=value.shape) * {"l2": 1e-4, "y": 0.005}.get(name, 1)
         derivative = jacobian[name].reshape(2, -1) @ direction.ravel()
@@ -59,11 +59,11 @@ def test_transforms_nest(float64):
     grid, h = np.array([0.01, 0.3]), 1e-5
     down, middle, up = (np.array([truth(l2 + s) for l2 in grid]) for s in (-h, 0, h))
     first, second = (up - down) / (2 * h), (up - 2 * middle + down) / h**2
-    assert_close(quick_jit(jax.vmap(jax.grad(ours)))(grid), first, 1e-6)
-    assert_close(quick_jit(jax.grad(lambda grid: jax.vmap(ours)(grid).sum()))(grid), first, 1e-6)
+    assert_close(jax.jit(jax.vmap(jax.grad(ours)))(grid), first, 1e-6)
+    assert_close(jax.jit(jax.grad(lambda grid: jax.vmap(ours)(grid).sum()))(grid), first, 1e-6)
     assert_close(jax.jvp(ours, (0.01,), (1.0,))[1], first[0], 1e-6)
-    assert_close(quick_jit(jax.hessian(ours))(0.01), second[0], 1e-5)
-    assert_close(quick_jit(jax.grad(jax.grad(ours)))(0.01), second[0], 1e-5)
+    assert_close(jax.jit(jax.hessian(ours))(0.01), second[0], 1e-5)
+    assert_close(jax.jit(jax.grad(jax.grad(ours)))(0.01), second[0], 1e-5)
 
 
 def test_failed_lanes_contribute_exactly_nothing():
@@ -79,7 +79,7 @@ def test_failed_lanes_contribute_exactly_nothing():
 
         return jax.vmap(lane)(Xs, ys).sum()
 
-    shared, gradient = dict(shift=jnp.ones(5), l2=0.0), quick_jit(jax.grad(total, (0, 1)))
+    shared, gradient = dict(shift=jnp.ones(5), l2=0.0), jax.jit(jax.grad(total, (0, 1)))
     everything, by_row = gradient(shared, Xs, ys)
     assert_close(everything, gradient(shared, Xs[::3], ys[::3])[0], 1e-5)
     assert (by_row[1:3] == 0).all()
@@ -91,7 +91,7 @@ def test_redundant_columns_and_rows_leave_the_derivative_of_predictions_alone():
     def prediction(y, X):
         return lgx.predict_proba(lgx.fit(X, y).model, X)[0]
 
-    gradient = quick_jit(jax.grad(prediction))
+    gradient = jax.jit(jax.grad(prediction))
     doubled = gradient(np.r_[y, y], np.tile(np.c_[X, X[:, :2], np.ones(200)], (2, 1)))
     assert_close(2 * doubled[:200], gradient(y, X), 1e-3)
 
@@ -120,7 +120,7 @@ def test_softmax_and_elastic_net(float64, k, l1):
         model = lgx.fit(**arguments, n_classes=k).model
         return readout(model), (model.weights == 0).any()
 
-    both = quick_jit(jax.value_and_grad(ours, has_aux=True))
+    both = jax.jit(jax.value_and_grad(ours, has_aux=True))
     (_, has_zeros), gradient = both(arguments)
     assert has_zeros == (l1 is not None)
     for name, value in arguments.items():
@@ -149,7 +149,7 @@ def test_few_shot_episodes_with_duplicated_rows(d, l1):
 def test_init_has_no_derivative_and_early_stopping_refuses_one():
     X, y = synthetic()
     start = lgx.LogisticRegression.zeros(5)
-    gradient = quick_jit(jax.grad(lambda init: readout(lgx.fit(X, y, init=init).model)))(start)
+    gradient = jax.jit(jax.grad(lambda init: readout(lgx.fit(X, y, init=init).model)))(start)
     assert not gradient.weights.any()
     stopped = jax.grad(lambda l2: lgx.fit(X, y, l2=l2, early_stopping=lgx.Plateau(1e-3)).loss)
     with pytest.raises(ValueError, match="`early_stopping` cannot be differentiated"):

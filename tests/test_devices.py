@@ -15,7 +15,7 @@ import optax
 import pytest
 import reference
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, quick_jit, replaced, synthetic
+from support import assert_close, replaced, synthetic
 
 import logitax as lgx
 
@@ -73,7 +73,7 @@ def with_gradients(way):
 
 @functools.cache
 def single_device_gradients():
-    return quick_jit(with_gradients(sweep))(*rows(), GRID)[0]
+    return jax.jit(with_gradients(sweep))(*rows(), GRID)[0]
 
 
 def assert_optimal(fits, X, y, weight, grid=GRID):
@@ -86,7 +86,7 @@ def assert_optimal(fits, X, y, weight, grid=GRID):
 @pytest.mark.parametrize("name", ROW_WAYS)
 def test_rows_over_devices(name):
     (way, place), (X, y, weight) = ROW_WAYS[name], rows()
-    run = with_gradients(way) if name == "pmap" else quick_jit(with_gradients(way))
+    run = with_gradients(way) if name == "pmap" else jax.jit(with_gradients(way))
     gradients, fits = run(*place((X, y, weight)), GRID)
     assert_optimal(fits, X, y, weight)
     assert_close(gradients, single_device_gradients(), 2e-3)
@@ -103,7 +103,7 @@ def test_a_gradient_taken_inside_shard_map():
         in_specs=(jax.P("i"),) * 3 + (jax.P(),),
         out_specs=((jax.P("i"),) * 3 + (jax.P(),), jax.P()),
     )
-    assert_close(quick_jit(local)(*shard(rows()), GRID)[0], single_device_gradients(), 2e-3)
+    assert_close(jax.jit(local)(*shard(rows()), GRID)[0], single_device_gradients(), 2e-3)
 
 
 def test_a_gradient_taken_inside_pmap_is_averaged_like_any_other():
@@ -116,7 +116,7 @@ def test_a_gradient_taken_inside_pmap_is_averaged_like_any_other():
 
     parameters, shards = np.full(6, 0.5), (a.reshape(4, -1, *a.shape[1:]) for a in rows())
     gradient = jax.pmap(local, "i", in_axes=(None, 0, 0, 0))(parameters, *shards)
-    assert_close(gradient[0], quick_jit(jax.grad(score))(parameters, *rows()), 2e-3)
+    assert_close(gradient[0], jax.jit(jax.grad(score))(parameters, *rows()), 2e-3)
 
 
 @pytest.mark.parametrize("way", ["pmap", "shard_map", "explicit"])
@@ -127,9 +127,9 @@ def test_a_grid_over_devices(way, capsys):
         fits = jax.pmap(local)(grid)
     elif way == "shard_map":
         mapped = jax.shard_map(local, mesh=mesh(), in_specs=jax.P("i"), out_specs=jax.P("i"))
-        fits = quick_jit(mapped)(shard(grid := grid.ravel()))
+        fits = jax.jit(mapped)(shard(grid := grid.ravel()))
     else:
-        fits = quick_jit(local)(shard(grid := grid.ravel()))
+        fits = jax.jit(local)(shard(grid := grid.ravel()))
     assert_optimal(fits, *data, grid)
     jax.effects_barrier()
     assert capsys.readouterr().err.count("\n") == (way != "explicit")
@@ -147,7 +147,7 @@ def test_rows_and_grid_on_two_axes():
         return jax.shard_map(local, mesh=two, in_specs=specs, out_specs=jax.P("grid"))
 
     def gradient(way):
-        return quick_jit(jax.grad(lambda *a: way(*a).model.weights.sum(), (0, 1, 2)))(X, y, grid)
+        return jax.jit(jax.grad(lambda *a: way(*a).model.weights.sum(), (0, 1, 2)))(X, y, grid)
 
     assert_close(gradient(on_devices()), gradient(lambda X, y, g: sweep(X, y, None, g)), 1e-3)
     with pytest.raises(TypeError, match=r"Use logitax\.LBFGS"):
@@ -161,13 +161,13 @@ def test_an_optax_line_search_and_validation_over_sharded_rows():
 
     X, y = synthetic()
     mapped = jax.shard_map(local, mesh=mesh(), in_specs=jax.P("i"), out_specs=jax.P())
-    assert reference.gap(quick_jit(mapped)(*shard((X, y))), X, y) < 1e-6
+    assert reference.gap(jax.jit(mapped)(*shard((X, y))), X, y) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["shard_map", "explicit", "auto"])
 def test_what_devices_exchange_does_not_grow_with_the_rows(name):
     (way, place), data = ROW_WAYS[name], rows(40_000)
-    compiled = quick_jit(way).lower(*place(data), GRID).compile()
+    compiled = jax.jit(way).lower(*place(data), GRID).compile()
     exchanges = re.findall(r"= (.*) (all-\w+|collective-\w+)[\w-]*\(", compiled.as_text())
     assert exchanges
     for shapes, _ in exchanges:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 from sklearn.datasets import load_breast_cancer, load_wine
-from support import assert_close, quick_jit, replaced, synthetic
+from support import assert_close, replaced, synthetic
 
 import logitax as lgx
 
@@ -20,7 +20,7 @@ def test_a_grid_comes_back_in_its_own_order_and_has_derivatives(capsys):
         path = lgx.fit_path(X, y, grid, progress=True)
         return path.fits.loss.sum(), path
 
-    slopes, path = quick_jit(jax.grad(total, has_aux=True))(grid)
+    slopes, path = jax.jit(jax.grad(total, has_aux=True))(grid)
     assert_close(path.lambdas, grid, 1e-7)
     for l2, result, slope in zip(grid, path.fits, slopes, strict=True):
         assert reference.gap(result, X, y, l2=l2) < 1e-6
@@ -85,7 +85,7 @@ def test_folds_are_stratified_and_shuffled_by_the_key():
     def run(key):
         return lgx.cross_validate(X, y, 3, l1_ratio=1.0, key=key, score=tally).scores[:, 0]
 
-    tallies = quick_jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 2))
+    tallies = jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 2))
     assert np.ptp(np.round(tallies)) <= 1
     assert (np.round(tallies).sum(1) == y.sum()).all()
     assert (tallies[0] != tallies[1]).all()
@@ -105,7 +105,7 @@ def test_a_failed_fold_never_wins():
 def test_cross_validation_over_sharded_rows():
     mesh = jax.make_mesh((4,), ("i",))
     rows = jax.device_put((np.float32(X), np.float32(y)), jax.NamedSharding(mesh, jax.P("i")))
-    run = quick_jit(lambda X, y: lgx.cross_validate(X, y, 4).scores)
+    run = jax.jit(lambda X, y: lgx.cross_validate(X, y, 4).scores)
     assert_close(run(*rows), run(X, y), 1e-3)
 
 

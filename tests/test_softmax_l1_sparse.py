@@ -13,7 +13,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.linear_model import LogisticRegression
-from support import assert_close, breast_cancer, quick_jit, replaced, synthetic
+from support import assert_close, breast_cancer, replaced, synthetic
 
 import logitax as lgx
 
@@ -55,7 +55,7 @@ def test_softmax_statuses():
 
 def test_a_linear_probe_forms_no_square_matrix():
     shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((50_000, 512), (50_000,)))
-    compiled = quick_jit(functools.partial(lgx.fit, n_classes=1000)).lower(*shapes).compile()
+    compiled = jax.jit(functools.partial(lgx.fit, n_classes=1000)).lower(*shapes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e9
 
 
@@ -182,9 +182,9 @@ def test_every_combination(k, l1, design, transform):
     convert = jnp.asarray if design == "dense" else functools.partial(BCOO.fromdense, nse=400)
     if transform is sharded:
         halves = jax.tree.map(lambda *leaves: jnp.stack(leaves), convert(X[:100]), convert(X[100:]))
-        result = quick_jit(functools.partial(sharded, fit))(halves, y.reshape(2, 100))
+        result = jax.jit(functools.partial(sharded, fit))(halves, y.reshape(2, 100))
     else:
-        result = quick_jit(functools.partial(transform, fit))(convert(X), y)
+        result = jax.jit(functools.partial(transform, fit))(convert(X), y)
     if transform is differentiated:
         result, loss_slope, weight_slopes = result
         assert_close(loss_slope, (result.model.weights**2).sum() / 2, 1e-3)

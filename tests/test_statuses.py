@@ -14,6 +14,7 @@ from support import fit_quietly, padded, replaced, synthetic
 import logitax as lgx
 from logitax import Status
 
+OPTIMISED = True
 CASES = {name: case for name, *case in hard_inputs.cases()}
 CURVATURE = {"default": None, "newton": lgx.Newton(), "lbfgs": lgx.LBFGS(), "bfgs": lgx.BFGS()}
 FIRST_ORDER = {"descent": lgx.GradientDescent(0.3), "optax_lbfgs": optax.lbfgs()}

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import assert_close, breast_cancer, quick_jit, replaced, synthetic
+from support import assert_close, breast_cancer, replaced, synthetic
 
 import logitax as lgx
 
@@ -31,7 +31,7 @@ def test_nested_maps_over_weights_labels_and_penalties():
         return lgx.fit(X, y, l2=l2, sample_weight=weight)
 
     mapped = jax.vmap(jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None)), (0, None, None))
-    fits = quick_jit(mapped)(weights, labels, jnp.array(grid))
+    fits = jax.jit(mapped)(weights, labels, jnp.array(grid))
     assert fits.converged.all()
     for i, j, k in np.ndindex(3, 2, 2):
         assert (
@@ -57,7 +57,7 @@ def test_a_map_over_learning_rates_and_plateaus(solver):
         stopping = lgx.Plateau(tol)
         return lgx.fit(X, y, l2=0.1, solver=solver(rate), early_stopping=stopping, max_steps=300)
 
-    fits = quick_jit(jax.vmap(one))(jnp.array([1, 1e-3, 1e-3, 1e3]), jnp.array([0, 1, 0, 0.0]))
+    fits = jax.jit(jax.vmap(one))(jnp.array([1, 1e-3, 1e-3, 1e3]), jnp.array([0, 1, 0, 0.0]))
     names = [lgx.Status(code).name for code in fits.status]
     assert names == ["CONVERGED", "EARLY_STOPPED", "MAX_STEPS", "DIVERGED"]
     assert fits.steps[1:3].tolist() == [22, 300]
@@ -101,7 +101,7 @@ def test_a_sweep_plans_no_array_of_lanes_by_rows_by_features(rows, mapped):
 
 
 def test_one_progress_bar_follows_a_jitted_sweep(capsys):
-    sweep = quick_jit(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2, progress=True)))
+    sweep = jax.jit(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2, progress=True)))
     for _ in range(2):
         steps = int(sweep(jnp.array([1e-3, 10, -1])).steps.max())
         jax.effects_barrier()

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -14,7 +13,7 @@ from ._objective import Objective, Rows
 from ._penalty import Theta
 from ._preconditioner import Preconditioner, from_moments
 from ._survey import Survey
-from ._transforms import while_loop
+from ._transforms import lane_by_lane, while_loop
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
 _LARGEST_MATRIX_BY_CHOICE = 768
@@ -179,20 +178,19 @@ def _matrix(objective: Objective, block: Block, weight: Array, curvature: Array)
 
 
 class Factor(NamedTuple):
-    """The Cholesky factor of a matrix scaled to a unit diagonal, plus `jitter` on that diagonal."""
+    """For a matrix H with `jitter` times its diagonal added, the W whose W' W is its inverse."""
 
-    lower: Float[Array, "size size"]
-    root: Theta  # The scaling.
+    whitener: Float[Array, "size size"]
+    damping: Theta  # What was added to the diagonal.
     jitter: Float[Array, ""]
 
     def solve(self, vector: Theta) -> Theta:
-        solution = jax.scipy.linalg.cho_solve((self.lower, True), (self.root * vector).ravel())
-        return self.root * solution.reshape(vector.shape)
+        white = jnp.matmul(self.whitener, vector.ravel(), precision="highest")
+        return jnp.matmul(white, self.whitener, precision="highest").reshape(vector.shape)
 
     def flat_part(self, vector: Theta) -> Theta:
         """The part of `vector` along which the curvature is no more than the jitter."""
-        damping = jnp.where(self.root > 0, self.jitter / self.root**2, 0)
-        return lax.fori_loop(0, 2, lambda _, part: self.solve(damping * part), vector)
+        return lax.fori_loop(0, 2, lambda _, part: self.solve(self.damping * part), vector)
 
 
 def factorise(matrix: Float[Array, "size size"], diagonal: Theta, active: Mask = None) -> Factor:
@@ -208,8 +206,14 @@ def factorise(matrix: Float[Array, "size size"], diagonal: Theta, active: Mask =
     def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
         jitter = 32 * state[1]
         damped = matrix + jitter * jnp.eye(len(matrix), dtype=matrix.dtype)
-        return lax.linalg.cholesky(damped, symmetrize_input=False), jitter
+        return lane_by_lane(_inverse_cholesky)(damped), jitter
 
     seed = jnp.asarray(2 * jnp.finfo(matrix.dtype).eps, matrix.dtype)
-    lower, jitter = while_loop(failed, retry, (jnp.full_like(matrix, jnp.nan), seed))
-    return Factor(lower, root, jitter)
+    inverse, jitter = while_loop(failed, retry, (jnp.full_like(matrix, jnp.nan), seed))
+    return Factor(inverse * root.ravel(), jitter * diagonal, jitter)
+
+
+def _inverse_cholesky(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)

@@ -16,7 +16,7 @@ from ._hessian import check_matrix_size, factorise
 from ._model import LogisticRegression, check_model
 from ._objective import Objective, Rows, make_objective
 from ._problem import Problem, check_keywords, pack, problem_for, without_nan
-from ._survey import Survey, prepare
+from ._survey import Survey, eigh, prepare
 from ._transforms import is_traced, with_automatic_sharding
 
 
@@ -165,7 +165,8 @@ def _inference(problem: Problem, model: Any, clusters: Any, robust: bool) -> Inf
     # In this basis the Hessian is the identity, to rounding. Redoing it brings in derivatives.
     data = _weighted_gram(objective, theta, basis, robust=False)
     penalty = _matmul(basis.T * objective.penalty.l2, basis)
-    inverse = jnp.linalg.inv(data + penalty + jnp.diag(~identified))
+    error = jnp.diag(identified) - (data + penalty)
+    inverse = jnp.diag(identified) + error + _matmul(error, error) + _matmul(error, error, error)
     middle = inverse
     if clusters is not None:
         middle = _matmul(inverse, _cluster_meat(objective, theta, basis, clusters), inverse) * total
@@ -197,11 +198,11 @@ def _whiten(objective: Objective, survey: Survey, theta: Array) -> tuple[Array, 
     floor, flat, slight = (1e-6, 1e-10, 3e-4) if single else (1e-14, 1e-22, 1e-7)
     hessian = _weighted_gram(objective, theta, None, robust=False) + jnp.diag(l2)
     root = jnp.where(jnp.diagonal(hessian) > 0, lax.rsqrt(jnp.diagonal(hessian)), 1)[:, None]
-    spectrum, vectors = jnp.linalg.eigh(hessian * root * root.T)
+    spectrum, vectors = eigh(hessian * root * root.T)
     basis = root * vectors * lax.rsqrt(jnp.maximum(spectrum, floor))
 
     hessian = _weighted_gram(objective, theta, basis, robust=False) + _matmul(basis.T * l2, basis)
-    spectrum, vectors = jnp.linalg.eigh(hessian)
+    spectrum, vectors = eigh(hessian)
     basis = _matmul(basis, vectors)
     lengths = jnp.linalg.norm(basis / root, axis=0)
     identified = spectrum > flat * lengths**2
@@ -243,14 +244,12 @@ def _compiled_loo(problem: Problem, model: Any) -> tuple[Array, Array]:
 
 def _leave_one_out(problem: Problem, model: Any) -> tuple[Array, Array]:
     objective, _, _, theta, valid = _set_up(problem, model)
-    likelihood, size = objective.likelihood, len(theta)
+    likelihood = objective.likelihood
     hessian = _weighted_gram(objective, theta, None, robust=False) + jnp.diag(objective.penalty.l2)
     factor = factorise(lax.stop_gradient(hessian), lax.stop_gradient(jnp.diagonal(hessian)))
-    identity = jnp.eye(size, dtype=theta.dtype)
-    lower = jnp.linalg.cholesky(
-        hessian * factor.root * factor.root[:, None] + factor.jitter * identity
-    )
-    whitener = jax.scipy.linalg.solve_triangular(lower, identity * factor.root, lower=True)
+    # `error` is zero. This is the series of an inverse square root, which brings in derivatives.
+    error = _matmul(factor.whitener, lax.stop_gradient(hessian) - hessian, factor.whitener.T)
+    whitener = factor.whitener + _matmul(error / 2 + 3 / 8 * _matmul(error, error), factor.whitener)
 
     def visit(block: Block, rows: Rows) -> tuple[tuple[()], Array]:
         z = rows.logits(block, theta)

@@ -8,7 +8,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ._certificate import (
     Examination,
-    examine,
     may_separate,
     not_examined,
     penalty_bound,
@@ -23,7 +22,8 @@ from ._result import Status
 from ._solvers import GradientDescent, NewtonOffer, Solver
 from ._stopping import EarlyStopping
 from ._survey import Survey
-from ._transforms import AxisName, select, when, while_loop
+from ._transforms import AxisName, select, while_loop
+from ._working_set import examine_where_due
 
 _RUNNING = -1
 
@@ -141,9 +141,7 @@ class _Loop:
         due = running & ~s.examined & (ending | s.wants_newton | worthwhile)
 
         forms_hessian = self.options.solver.forms_hessian(objective)
-        exam = when(
-            due, lambda: examine(objective, survey, s.point, forms_hessian, due), s.examination
-        )
+        exam = examine_where_due(objective, survey, s.point, forms_hessian, due, s.examination)
         examined = s.examined | due
         needed = jnp.clip(self.aim * value / exam.gap, 0.1, 0.7)
         s = s._replace(

@@ -13,7 +13,7 @@ from ._design import Block, choose_frame, shared_support
 from ._objective import Objective, Rows, add_to_last, make_objective
 from ._penalty import Theta
 from ._problem import Problem
-from ._transforms import AxisName
+from ._transforms import AxisName, lane_by_lane
 
 _MOST_CORRELATED_COLUMNS = 1024  # Past this, the eigendecomposition costs more than it saves.
 
@@ -78,6 +78,10 @@ def prepare(problem: Problem, axis_name: AxisName) -> tuple[Objective, Survey]:
     return objective, survey
 
 
+def eigh(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
+    return lane_by_lane(lambda m: tuple(jnp.linalg.eigh(m, symmetrize_input=False)))(matrix)
+
+
 def _correlation(gram: Float[Array, "p p"], centered: bool) -> Correlation:
     size = jnp.diagonal(gram)
     if centered:
@@ -87,5 +91,5 @@ def _correlation(gram: Float[Array, "p p"], centered: bool) -> Correlation:
     inverse = jnp.where(varies, lax.rsqrt(variance), 0)
     matrix = jnp.where(jnp.eye(len(gram), dtype=bool), 1, gram * inverse * inverse[:, None])
     matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    spectrum, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
+    spectrum, basis = eigh(matrix)
     return Correlation(jnp.maximum(spectrum, 1e-5), basis)

@@ -36,6 +36,17 @@ def _max_over_lanes_rule(size: int, batched: list[bool], x: Array) -> tuple[Arra
     return max_over_lanes(x.max(0) if batched[0] else x), False
 
 
+def lane_by_lane(factorisation: Callable[..., T]) -> Callable[..., T]:
+    """On a CPU, map a LAPACK call in sequence. Not to be differentiated.
+
+    jaxlib's batched kernels block a thread of the pool on which they wait for their own work, so
+    a few of them at once, in one program or on several CPU devices, deadlock.
+    """
+    if jax.default_backend() != "cpu":
+        return factorisation
+    return jax.custom_batching.sequential_vmap(factorisation)
+
+
 def when(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where needed. Unlike `lax.cond` under `vmap`, free if no lane needs it."""
     otherwise = _vary(otherwise, _varying_axes(needed, otherwise))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._transforms import AxisName
 
@@ -69,6 +69,15 @@ class Design(eqx.Module):
     @abc.abstractmethod
     def sketch(self, support: Bool[Array, " n"] | None) -> Float[Array, "p p"]:
         """The Gram matrix of enough rows to show the columns' correlations, up to a factor."""
+
+    @property
+    def working_set_size(self) -> int | None:
+        """How many columns `narrow` takes; None if it would not pay."""
+        return None
+
+    def narrow(self, columns: Int[Array, " size"]) -> "Design":
+        """A copy of some columns, of which the last is the design's last. Rows stay arranged."""
+        raise NotImplementedError
 
     def reduce(self, visit: Callable[[Block, Any], Sums], rows: Any) -> Sums:
         return self.scan(lambda block, part: (visit(block, part), None), rows)[0]

@@ -62,6 +62,21 @@ class Dense(Design):
         return True
 
     @property
+    def working_set_size(self) -> int | None:
+        # A lasso keeps fewer columns than there are rows, and seldom more than half as many.
+        _, rows, d = self.X.shape
+        size = min(max(rows // 2, 128), 512)
+        return size if d >= 3 * size and rows * size <= 2**23 else None
+
+    def narrow(self, columns: Array) -> "Dense":
+        frame, block = Frame(*(part[columns] for part in self.frame)), self.only_block
+        X = self.X[..., columns[: len(columns) - (len(self.frame.scale) - self.X.shape[-1])]]
+        block = None if block is None else block._replace(matrix=block.matrix[..., columns])
+        return eqx.tree_at(
+            lambda d: (d.X, d.only_block, d.frame), self, (X, block, frame), is_leaf=lambda x: x is None
+        )
+
+    @property
     def _n_blocks(self) -> int:
         return math.ceil(self.X.shape[1] / self.block_rows)
 

@@ -1,0 +1,72 @@
+"""The figures that need no peer: growth with the rows, a large softmax fit, and loop overhead."""
+
+import concurrent.futures
+import multiprocessing
+
+import jax
+import numpy as np
+from measure import best_time, logitax_call, peak_megabytes, timed
+from sklearn.datasets import load_breast_cancer
+from sklearn.model_selection import train_test_split
+from workloads import sweep, tall
+
+import logitax as lgx
+
+
+def seconds_of(function, *args):
+    return best_time(lambda: jax.block_until_ready(function(*args)))
+
+
+def growth(make, rows):
+    work = make(rows=rows)
+    data = jax.device_put((work.X, work.y, work.l2))
+    fit = jax.jit(logitax_call(work)).lower(*data).compile()
+    seconds, planned = seconds_of(fit, *data), fit.memory_analysis().temp_size_in_bytes
+    read = seconds_of(jax.jit(jax.numpy.matmul), data[0], data[0][0])
+    return (
+        f"{make.__name__}, {rows:,} rows: {seconds:.3g} s ({seconds / read:.1f} reads of X), "
+        f"{planned / 1e6:.0f} MB of temporaries"
+    )
+
+
+def thousand_classes():
+    rng = np.random.default_rng(0)
+    y, centres = rng.integers(1000, size=50_000), rng.standard_normal((1000, 512), np.float32)
+    X = rng.standard_normal((50_000, 512), np.float32) + 0.15 * centres[y]
+    seconds, result = timed(lambda: jax.block_until_ready(lgx.fit(X, y, l2=1e-3, n_classes=1000)))
+    return f"50,000 x 512, 1,000 classes: {seconds:.0f} s, {peak_megabytes():.0f} MB, {result}"
+
+
+def gradient_descent():
+    X, _, y, _ = train_test_split(*load_breast_cancer(return_X_y=True), test_size=0.25, random_state=124)
+    X, y = jax.device_put((np.float32((X - X.mean(0)) / X.std(0)), np.float32(y)))
+    start = lgx.LogisticRegression(np.full(30, 1e-5), 1.0)
+
+    def loss(weights, bias):
+        z = X @ weights + bias
+        return (jax.nn.softplus(z) - y * z).mean() + 0.05 * (weights @ weights + bias**2)
+
+    def by_hand():
+        weights, bias = start.weights, start.bias
+        for _ in range(681):
+            slopes = jax.grad(loss, (0, 1))(weights, bias)
+            weights, bias = weights - 0.05 * slopes[0], bias - 0.05 * slopes[1]
+        return weights
+
+    @jax.jit
+    def ours(X, y):
+        solver, plateau = lgx.GradientDescent(0.05), lgx.Plateau(1e-6, every=10)
+        options = dict(solver=solver, early_stopping=plateau, max_steps=1000, init=start)
+        return lgx.fit(X, y, l2=0.1, penalize_bias=True, **options)
+
+    fast, slow = seconds_of(ours, X, y), seconds_of(by_hand)
+    steps = ours(X, y).steps
+    return f"{steps} steps: {fast * 1000:.2f} ms; a Python loop, {slow:.2f} s ({slow / fast:.0f}x)"
+
+
+if __name__ == "__main__":
+    jobs = [(growth, tall, 500_000), (growth, tall, 5_000_000)]
+    jobs += [(growth, sweep, 20_000), (growth, sweep, 200_000), (gradient_descent,), (thousand_classes,)]
+    for job in jobs:  # A fresh process each, so that peak memory is the job's own.
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(pool.submit(*job).result(), flush=True)

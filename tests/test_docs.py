@@ -1,0 +1,47 @@
+"""The manual's code runs, and the public surface is the documented one."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import logitax as lgx
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = {name: getattr(lgx, name) for name in lgx.__all__}
+for extra in "plot", "sklearn":
+    module = getattr(lgx, extra)
+    PUBLIC |= {f"{extra}.{name}": getattr(module, name) for name in module.__all__}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_as_one_script_and_its_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    script = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    exec(compile(script, page, "exec"), {"__name__": "__main__"})
+    for target in re.findall(r"\]\(([\w./-]+)[#)]", text):
+        assert (page.parent / target).exists()
+
+
+def signature(name):
+    parameters = inspect.signature(PUBLIC[name]).parameters.values()
+    return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_every_public_name_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name, value in PUBLIC.items():
+        assert value.__doc__, name
+        assert f"`{name}" in reference
+
+
+def test_public_signatures_are_pinned():
+    """Programs rely on these. Lines may be added, and arguments with defaults appended."""
+    pinned = (ROOT / "tests" / "saved" / "signatures.txt").read_text().splitlines()
+    assert [signature(n) for n in PUBLIC if n not in ("Status", "ConvergenceWarning")] == pinned
+    assert " ".join(f"{status.name}={status.value}" for status in lgx.Status) == (
+        "CONVERGED=0 EARLY_STOPPED=1 MAX_STEPS=2 STALLED=3 DIVERGED=4 SEPARATED=5 INVALID_INPUT=6"
+    )

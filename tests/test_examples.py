@@ -1,0 +1,35 @@
+"""Every example runs, and reaches what it sets out to show."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+OUTCOMES = {
+    "breast_cancer": lambda v: Path("breast_cancer.png").exists() and v["sweep"].converged.all(),
+    "devices": lambda v: abs(float(v["sharded"].loss) / np.asarray(v["sweep"].loss)[-1, -1] - 1) < 1e-5,
+    "encoder": lambda v: v["after"] > max(v["before"] + 0.2, 0.9),
+    "inference": lambda v: np.nanmin(v["p_values"]) < 1e-3,
+    "lasso_path": lambda v: 0 < len(v["genes"]) < 64 and v["path"].fits.converged.all(),
+    "layers": lambda v: max(v["equinox_loss"], v["nnx_loss"]) < 0.1,
+    "linear_probe": lambda v: v["accuracy"].max() > 0.95 and v["converged"].all(),
+    "sparse_text": lambda v: v["auc"] > 0.7,
+    "titanic": lambda v: v["accuracy"] > 0.7,
+    "tune_penalties": lambda v: v["losses"][-1] < 0.7 * v["losses"][0],
+}
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_example(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    assert OUTCOMES[script.stem](runpy.run_path(str(script), run_name="__main__"))
+
+
+def test_titanic_names_missing_columns(tmp_path):
+    (tmp_path / "test.csv").write_text("Pclass,Sex,Age,SibSp,Parch,Embarked\n3,male,22,1,0,S\n")
+    with pytest.raises(SystemExit, match="lacks the columns Survived, Fare"):
+        runpy.run_path(str(EXAMPLES / "titanic.py"))["main"](tmp_path / "test.csv")
