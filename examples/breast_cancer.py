@@ -37,7 +37,9 @@ train_loss = jax.vmap(lambda model: lgx.loss(model, X, y))(sweep.model)
 test_loss = jax.vmap(lambda model: lgx.loss(model, X_test, y_test))(sweep.model)
 print(f"Of {len(grid)} penalties, l2={grid[test_loss.argmin()]:.2g} has the lowest test loss.")
 
-figure, (curve, convergence, penalties) = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
+figure, (curve, convergence, penalties) = plt.subplots(
+    1, 3, figsize=(12, 3.4), layout="constrained"
+)
 z = lgx.logits(results["default"].model, X_test)
 line = jnp.linspace(z.min(), z.max(), 200)
 curve.plot(line, jax.nn.sigmoid(line), color="black")

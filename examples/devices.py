@@ -18,7 +18,9 @@ print(sweep)
 # 569 rows do not divide evenly, so pad them with rows of zero weight.
 extra = -len(X) % devices
 padded = np.pad(X, ((0, extra), (0, 0))), np.pad(y, (0, extra)), np.pad(np.ones(len(X)), (0, extra))
-by_row = jax.NamedSharding(jax.make_mesh((devices,), ("rows",), devices=jax.local_devices()), jax.P("rows"))
+by_row = jax.NamedSharding(
+    jax.make_mesh((devices,), ("rows",), devices=jax.local_devices()), jax.P("rows")
+)
 X_sharded, y_sharded, weight = jax.device_put(padded, by_row)
 sharded = lgx.fit(X_sharded, y_sharded, sample_weight=weight, l2=1.0)
 print(sharded)

@@ -28,7 +28,9 @@ def read_passengers(path):
 
     numeric, categorical = ["Age", "SibSp", "Parch", "Fare"], ["Sex", "Pclass", "Embarked"]
     try:
-        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True)
+        table = pd.read_csv(
+            path, sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True
+        )
     except (OSError, ValueError, csv.Error) as error:
         sys.exit(f"Cannot read {path} as a UTF-8 CSV file: {error}")
     table = table.rename(columns=str.strip).dropna(how="all")
@@ -36,7 +38,9 @@ def read_passengers(path):
         sys.exit(f"{path} lacks the columns {', '.join(missing)}. Pass Kaggle's train.csv.")
     for name in ["Survived", *numeric]:
         numbers = pd.to_numeric(table[name], errors="coerce")
-        wrong = ~numbers.isin([0, 1]) if name == "Survived" else numbers.isna() & table[name].notna()
+        wrong = (
+            ~numbers.isin([0, 1]) if name == "Survived" else numbers.isna() & table[name].notna()
+        )
         if wrong.any():
             row, expected = wrong.idxmax(), "0 or 1" if name == "Survived" else "a number like 7.25"
             sys.exit(f"{name} of passenger {row + 1} is {table[name][row]!r}; write {expected}.")

@@ -10,7 +10,9 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OUTCOMES = {
     "breast_cancer": lambda v: Path("breast_cancer.png").exists() and v["sweep"].converged.all(),
-    "devices": lambda v: abs(float(v["sharded"].loss) / np.asarray(v["sweep"].loss)[-1, -1] - 1) < 1e-5,
+    "devices": lambda v: (
+        abs(float(v["sharded"].loss) / np.asarray(v["sweep"].loss)[-1, -1] - 1) < 1e-5
+    ),
     "encoder": lambda v: v["after"] > max(v["before"] + 0.2, 0.9),
     "inference": lambda v: np.nanmin(v["p_values"]) < 1e-3,
     "lasso_path": lambda v: 0 < len(v["genes"]) < 64 and v["path"].fits.converged.all(),

@@ -32,4 +32,6 @@ def test_saved_estimators_open(load):
 
 
 def test_a_pickle_names_no_private_module():
-    assert b"logitax._" not in pickle.dumps([lgx.LogisticRegression.zeros(2), lgx.GradientDescent(1)])
+    assert b"logitax._" not in pickle.dumps(
+        [lgx.LogisticRegression.zeros(2), lgx.GradientDescent(1)]
+    )

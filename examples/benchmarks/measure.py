@@ -30,7 +30,9 @@ def best_time(function, *args):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
 
 
 def logitax_call(work):
@@ -58,7 +60,9 @@ def prepare(name, seed, file):
         result = logitax_call(work)(work.X.astype(float), work.y, work.l2)
     best = objectives(work, result.model.weights, result.model.bias)
     X = work.X
-    parts = dict(data=X.data, indices=X.indices, indptr=X.indptr) if scipy.sparse.issparse(X) else {}
+    parts = (
+        dict(data=X.data, indices=X.indices, indptr=X.indptr) if scipy.sparse.issparse(X) else {}
+    )
     fields = {k: v for k, v in work._asdict().items() if v is not None and not (parts and k == "X")}
     np.savez(file, best=best, shape=X.shape, **fields, **parts)
     return {}
@@ -87,7 +91,9 @@ def ours(file):
     assert result.converged.all() and gap <= ACCURACY, f"logitax is inaccurate: {gap}"
     from_numpy = best_time(lambda: jax.block_until_ready(plain(*on_host)))
     steps = float(result.steps.mean())
-    return dict(seconds=seconds, first=first, numpy=from_numpy, megabytes=megabytes, steps=steps, gap=gap)
+    return dict(
+        seconds=seconds, first=first, numpy=from_numpy, megabytes=megabytes, steps=steps, gap=gap
+    )
 
 
 def peer(name, file, limit):
@@ -112,7 +118,9 @@ def peer(name, file, limit):
         first, gaps = first or seconds, objectives(work, *coefficients) / best - 1
         assert not gaps.min() < -1e-9, f"{name} beat the reference optimum"
         if gaps.max() <= ACCURACY:
-            return dict(seconds=min(seconds, best_time(fit, tol)), first=first, tol=tol, gap=gaps.max())
+            return dict(
+                seconds=min(seconds, best_time(fit, tol)), first=first, tol=tol, gap=gaps.max()
+            )
     return dict(note="never accurate enough")
 
 

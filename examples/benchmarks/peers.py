@@ -125,7 +125,9 @@ def optax_loop(work):
         def step(carry):
             params, state = carry
             value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
-            updates, state = lbfgs.update(grad, state, params, value=value, grad=grad, value_fn=loss)
+            updates, state = lbfgs.update(
+                grad, state, params, value=value, grad=grad, value_fn=loss
+            )
             return optax.apply_updates(params, updates), state
 
         def unfinished(carry):

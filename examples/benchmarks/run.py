@@ -11,7 +11,7 @@ from pathlib import Path
 from peers import PEERS
 from workloads import WORKLOADS
 
-COLUMNS = "workload|logitax|fastest peer|ratio|first call|from NumPy|peak memory|steps".split("|")
+COLUMNS = ["workload", "logitax", "fastest peer", "ratio", "first call", "from NumPy", "peak memory", "steps"]
 
 
 def measure(*arguments, python=sys.executable):
@@ -41,7 +41,9 @@ def compare(name, options):
 
 
 def fastest_peer(results):
-    finished = {peer: r["seconds"] for peer, r in results.items() if peer != "logitax" and "seconds" in r}
+    finished = {
+        peer: r["seconds"] for peer, r in results.items() if peer != "logitax" and "seconds" in r
+    }
     return min(finished.items(), key=lambda item: item[1], default=("none", float("nan")))
 
 

@@ -38,7 +38,9 @@ def thousand_classes():
 
 
 def gradient_descent():
-    X, _, y, _ = train_test_split(*load_breast_cancer(return_X_y=True), test_size=0.25, random_state=124)
+    X, _, y, _ = train_test_split(
+        *load_breast_cancer(return_X_y=True), test_size=0.25, random_state=124
+    )
     X, y = jax.device_put((np.float32((X - X.mean(0)) / X.std(0)), np.float32(y)))
     start = lgx.LogisticRegression(np.full(30, 1e-5), 1.0)
 
@@ -66,7 +68,14 @@ def gradient_descent():
 
 if __name__ == "__main__":
     jobs = [(growth, tall, 500_000), (growth, tall, 5_000_000)]
-    jobs += [(growth, sweep, 20_000), (growth, sweep, 200_000), (gradient_descent,), (thousand_classes,)]
+    jobs += [
+        (growth, sweep, 20_000),
+        (growth, sweep, 200_000),
+        (gradient_descent,),
+        (thousand_classes,),
+    ]
     for job in jobs:  # A fresh process each, so that peak memory is the job's own.
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
             print(pool.submit(*job).result(), flush=True)

@@ -26,9 +26,12 @@ def penalty_bound(objective: Objective, survey: Survey, point: Point) -> Float[A
     bound = (gradient * gradient * inverse).sum(-1)
     if objective.has_free_bias:
         # Correcting the bias shifts the weights' gradient by the columns' means, taken with each
-        # row's curvature as its weight. No row's is above 1/4, which limits those means.
+        # row's curvature as its weight. If they are unknown: no row's curvature is above 1/4.
         slope, variance = jnp.abs(gradient[..., -1]), point.variance
-        means = jnp.sqrt((survey.squares * inverse).sum() / (4 * variance))
+        if point.moments is None:
+            means = jnp.sqrt((survey.squares * inverse).sum() / (4 * variance))
+        else:
+            means = jnp.sqrt((point.moments**2 * inverse).sum(-1)) / variance
         bound = (jnp.sqrt(bound) + slope * means) ** 2 + slope * slope / variance
         bound = jnp.where(slope < variance / 16, bound, jnp.inf)
     total = bound.sum() / 2

@@ -158,9 +158,9 @@ def _cross_validate(
 
 
 def _stratify(problem: Problem, weight: Array, n_folds: int, key: Array | None) -> Int[Array, " n"]:
-    """Sort the rows by class, those without weight last, and deal them out like cards."""
-    n, shares = len(weight), problem.likelihood.shares(lax.stop_gradient(problem.y))
-    stratum = jnp.where(weight > 0, shares.argmax(0), len(shares))
+    """Sort the rows by class, those without weight apart, and deal them out like cards."""
+    n, classes = len(weight), problem.likelihood.nearest_class(lax.stop_gradient(problem.y))
+    stratum = jnp.where(weight > 0, classes, -1)
     within = jnp.arange(n) if key is None else jax.random.permutation(key, n)
     return jnp.argsort(jnp.lexsort((within, stratum))) % n_folds
 

@@ -12,7 +12,7 @@ from ._implicit import Solved, attach_derivatives, forbid_derivatives
 from ._inputs import read_arguments, report
 from ._loop import Options, minimise
 from ._model import Model
-from ._objective import Objective
+from ._objective import Objective, Point
 from ._penalty import Theta
 from ._problem import Problem
 from ._result import FitResult, Status, void_if
@@ -105,18 +105,20 @@ def _compiled_fit(problem: Problem, init: Model | None, options: Options) -> Fit
 
 def starting_point(
     objective: Objective, survey: Survey, init: Model | None, options: Options
-) -> Theta:
+) -> Point:
+    if init is None and options.solver.second_order:
+        return survey.null.with_penalty(objective.penalty)
     if init is None:
-        return survey.null if options.solver.second_order else jnp.zeros_like(survey.null)
+        return objective.evaluate(jnp.zeros_like(survey.null.theta))
     start = objective.from_model(lax.stop_gradient(init))
-    return objective.balance(start) if options.solver.second_order else start
+    return objective.evaluate(objective.balance(start) if options.solver.second_order else start)
 
 
 def solve(
-    problem: Problem, objective: Objective, survey: Survey, start: Theta, options: Options
+    problem: Problem, objective: Objective, survey: Survey, start: Point, options: Options
 ) -> tuple[FitResult, Theta]:
     """One fit on prepared data, and its coefficients as a start for another."""
-    valid = survey.valid & problem.penalty()[1] & jnp.isfinite(start).all()
+    valid = survey.valid & problem.penalty()[1] & jnp.isfinite(start.theta).all()
     outcome = minimise(objective, survey, start, lax.stop_gradient(options), valid)
     point, status, steps, optimality, history = lax.stop_gradient(outcome)
 

@@ -13,7 +13,7 @@ from ._objective import Objective, Rows
 from ._penalty import Theta
 from ._preconditioner import Preconditioner, from_moments
 from ._survey import Survey
-from ._transforms import lane_by_lane, while_loop
+from ._transforms import contract, lane_by_lane, while_loop
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
 _LARGEST_MATRIX_BY_CHOICE = 768
@@ -78,7 +78,7 @@ class Hessian(NamedTuple):
         """Faster if there is a matrix, whose rounding loses the flattest directions."""
         if self.matrix is None:
             return self.times(vector)
-        return jnp.matmul(self.matrix, vector.ravel(), precision="highest").reshape(vector.shape)
+        return contract("ij,j->i", self.matrix, vector.ravel()).reshape(vector.shape)
 
     def solve(
         self,
@@ -185,8 +185,8 @@ class Factor(NamedTuple):
     jitter: Float[Array, ""]
 
     def solve(self, vector: Theta) -> Theta:
-        white = jnp.matmul(self.whitener, vector.ravel(), precision="highest")
-        return jnp.matmul(white, self.whitener, precision="highest").reshape(vector.shape)
+        white = contract("ij,j->i", self.whitener, vector.ravel())
+        return contract("i,ij->j", white, self.whitener).reshape(vector.shape)
 
     def flat_part(self, vector: Theta) -> Theta:
         """The part of `vector` along which the curvature is no more than the jitter."""

@@ -1,7 +1,7 @@
 """The mathematics in logit space. Rows are the last axis; softmax puts classes before it."""
 
 import abc
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,6 +23,10 @@ class Terms(NamedTuple):
 
 
 class Likelihood(eqx.Module):
+    # Whether a logit's curvature sits in one corner of the data, as that of one class among many
+    # does. Knowing where then saves far more steps than its extra product with X costs.
+    has_local_curvature: eqx.AbstractClassVar[bool]
+
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
@@ -39,8 +43,11 @@ class Likelihood(eqx.Module):
         """Labels as probabilities."""
 
     @abc.abstractmethod
-    def shares(self, y: Array) -> Float[Array, "classes rows"]:
-        """Labels as probabilities of every class, the binary negative one included."""
+    def shares(self, y: Array, weight: PerRow) -> Float[Array, " classes"]:
+        """The weight of every class, the binary negative one included."""
+
+    @abc.abstractmethod
+    def nearest_class(self, y: Array) -> Array: ...
 
     @abc.abstractmethod
     def logits_of(self, shares: Float[Array, " classes"]) -> Float[Array, "*k"]:
@@ -86,6 +93,8 @@ class Likelihood(eqx.Module):
 
 
 class Binary(Likelihood):
+    has_local_curvature: ClassVar[bool] = False
+
     @property
     def shape(self) -> tuple[int, ...]:
         return ()
@@ -99,8 +108,11 @@ class Binary(Likelihood):
     def targets(self, y: Array) -> Logits:
         return y
 
-    def shares(self, y: Array) -> Array:
-        return jnp.stack([1 - y, y])
+    def shares(self, y: Array, weight: PerRow) -> Array:
+        return jnp.stack([(weight * (1 - y)).sum(), (weight * y).sum()])
+
+    def nearest_class(self, y: Array) -> Array:
+        return (y > 0.5).astype(jnp.int32)
 
     def logits_of(self, shares: Array) -> Array:
         return jnp.log(shares[1] / shares[0])
@@ -146,6 +158,7 @@ class Softmax(Likelihood):
     """Labels are class indices, `(rows,)`, or probabilities, `(k, rows)`."""
 
     n_classes: int = eqx.field(static=True)
+    has_local_curvature: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -164,8 +177,11 @@ class Softmax(Likelihood):
             return y
         return (y == jnp.arange(self.n_classes, dtype=y.dtype)[:, None]).astype(y.dtype)
 
-    def shares(self, y: Array) -> Array:
-        return self.targets(y)
+    def shares(self, y: Array, weight: PerRow) -> Array:
+        return (weight * self.targets(y)).sum(-1)
+
+    def nearest_class(self, y: Array) -> Array:
+        return (y.argmax(0) if y.ndim == 2 else y).astype(jnp.int32)
 
     def logits_of(self, shares: Array) -> Array:
         return self.balance(jnp.log(shares))

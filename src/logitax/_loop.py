@@ -15,7 +15,6 @@ from ._certificate import (
 )
 from ._hessian import matrix_is_affordable
 from ._objective import Objective, Point
-from ._penalty import Theta
 from ._problem import is_nonnegative
 from ._progress import ProgressBar
 from ._result import Status
@@ -72,7 +71,7 @@ class _State(NamedTuple):
 
 
 def minimise(
-    objective: Objective, survey: Survey, start: Theta, options: Options, valid: Bool[Array, ""]
+    objective: Objective, survey: Survey, start: Point, options: Options, valid: Bool[Array, ""]
 ) -> Outcome:
     loop = _Loop(objective, survey, options)
     bar = ProgressBar(options.max_steps, "step") if options.progress else None
@@ -91,16 +90,15 @@ def minimise(
 class _Loop:
     def __init__(self, objective: Objective, survey: Survey, options: Options):
         self.objective, self.survey, self.options = objective, survey, options
-        single = survey.null.dtype == jnp.float32
+        single = survey.means.dtype == jnp.float32
         # `tol` decides the status. By default fast solvers aim lower, for their coefficients' sake.
         self.tol = self.aim = (5e-7 if single else 5e-13) if options.tol is None else options.tol
         self.polishes = options.tol is None and options.solver.second_order
         if self.polishes:
             self.aim = 2e-8 if single else 1e-24 if matrix_is_affordable(objective) else 1e-18
 
-    def begin(self, start: Theta, valid: Array) -> _State:
+    def begin(self, point: Point, valid: Array) -> _State:
         objective, options = self.objective, self.options
-        point = objective.evaluate(start)
         stopping = None
         if options.early_stopping is not None:
             stopping, valid_data = options.early_stopping.init(objective, point)
@@ -109,7 +107,9 @@ class _Loop:
             valid &= is_nonnegative(setting)
         history = None
         if options.history:
-            history = jnp.full(options.max_steps + 1, jnp.nan, start.dtype).at[0].set(point.value)
+            history = (
+                jnp.full(options.max_steps + 1, jnp.nan, point.value.dtype).at[0].set(point.value)
+            )
         unknown = jnp.full_like(point.value, jnp.inf)
         return _State(
             point=point,

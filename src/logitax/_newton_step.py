@@ -81,7 +81,7 @@ def _proximal_descent(hessian: Hessian, point: Point, enabled: Array) -> tuple[T
             momentum + 1,
             0.9 * s.lipschitz,
             s.count + 1,
-            ~(s.lipschitz**2 * size > 1e-3 * decrease + s.lipschitz**2 * rounding),
+            ~(s.lipschitz**2 * size > 1e-2 * decrease + s.lipschitz**2 * rounding),
         )
         retry = s._replace(lipschitz=1.3 * curved / size, count=s.count + 1)
         return select(curved > s.lipschitz * size, retry, advanced)

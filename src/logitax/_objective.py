@@ -3,7 +3,7 @@
 Coefficients are one array `theta`: the weights of the design's columns, then the bias.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -34,6 +34,14 @@ class Point(NamedTuple):
     value: Float[Array, ""]
     gradient: Theta  # Of all but the L1 term.
     variance: Float[Array, "*k"]  # The mean curvature of the loss in each logit.
+    # Each column's sum with that curvature as the weight, if the likelihood makes it worthwhile.
+    moments: Theta | None
+
+    def with_penalty(self, penalty: Penalty) -> "Point":
+        return self._replace(
+            value=self.value + penalty.value(self.theta),
+            gradient=self.gradient + penalty.l2 * self.theta,
+        )
 
 
 class Objective(eqx.Module):
@@ -47,17 +55,21 @@ class Objective(eqx.Module):
     def evaluate(self, theta: Theta) -> Point:
         """The value and the analytic gradient, in one pass over X."""
 
-        def visit(block: Block, rows: Rows) -> tuple[Array, Array, Array]:
-            terms = self.likelihood.terms(rows.logits(block, theta), rows.y)
-            return (
-                (rows.weight * terms.loss).sum(),
-                block.weighted_sum(rows.weight * terms.residual),
-                (rows.weight * terms.variance).sum(-1),
-            )
+        def visit(block: Block, rows: Rows) -> tuple[Any, ...]:
+            return self.loss_terms(block, rows, rows.logits(block, theta))
 
-        loss, gradient, variance = self.design.reduce(visit, self.rows)
-        value = loss + self.penalty.value(theta)
-        return Point(theta, value, gradient + self.penalty.l2 * theta, variance)
+        return Point(theta, *self.design.reduce(visit, self.rows)).with_penalty(self.penalty)
+
+    def loss_terms(self, block: Block, rows: Rows, z: Logits) -> tuple[Any, ...]:
+        """One block's share of a `Point`'s sums, without the penalty."""
+        terms = self.likelihood.terms(z, rows.y)
+        variance = rows.weight * terms.variance
+        return (
+            block.total(terms.loss, rows.weight),
+            block.weighted_sum(rows.weight * terms.residual),
+            block.total(terms.variance, rows.weight),
+            block.weighted_sum(variance) if self.likelihood.has_local_curvature else None,
+        )
 
     def value(self, theta: Theta) -> Float[Array, ""]:
         """The value, in a form that can be differentiated."""

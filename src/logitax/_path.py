@@ -24,7 +24,7 @@ from ._progress import ProgressBar
 from ._result import FitResult, Status
 from ._solvers import as_solver
 from ._survey import Survey, prepare
-from ._transforms import is_traced, scan, with_automatic_sharding
+from ._transforms import is_traced, scan, select, with_automatic_sharding
 
 
 class Path(eqx.Module):
@@ -141,6 +141,22 @@ def _compiled_path(request: Request) -> Path:
     return with_automatic_sharding(run, request)
 
 
+class _Trail(NamedTuple):
+    """The last two solutions, and the logarithms of their penalties."""
+
+    theta: Theta
+    position: Float[Array, ""]
+    earlier_theta: Theta
+    earlier_position: Float[Array, ""]
+
+    def predict(self, position: Array) -> Theta:
+        """Carry on in a straight line, if it is not far. No weight changes its sign."""
+        ahead = (position - self.position) / (self.position - self.earlier_position)
+        ahead = jnp.where((self.position - position < 1) & (ahead < 2), ahead, 0)
+        theta = self.theta + ahead * (self.theta - self.earlier_theta)
+        return jnp.where(jnp.sign(theta) == jnp.sign(self.theta), theta, 0)
+
+
 def walk(
     request: Request,
     objective: Objective,
@@ -152,22 +168,33 @@ def walk(
 ) -> Any:
     """Fit from the strongest penalty down; stack `keep` of each result in the grid's order."""
     problem, init, options, grid = request
-    first = starting_point(objective, survey, init, options)
+    first = starting_point(objective, survey, init, options).theta
     # Where a fit stops short of its optimum by design, its start would change the answer.
     warm = options.solver.second_order and options.early_stopping is None
 
-    def fit_next(start: Theta, item: tuple[Array, Array]) -> tuple[Theta, Any]:
+    def fit_next(trail: _Trail, item: tuple[Array, Array]) -> tuple[_Trail, Any]:
         strength, count = item
         penalised = grid.apply(problem, strength)
         this_objective = objective.with_penalty_of(lax.stop_gradient(penalised))
+        position = jnp.log(lax.stop_gradient(strength))
+        start = this_objective.evaluate(trail.predict(position))
         result, theta = solve(penalised, this_objective, survey, start, options)
         if bar is not None:
             bar.report(fits_before + count, fits_before + count < bar.total)
-        return jnp.where(warm & (result.status <= Status.STALLED.value), theta, start), keep(result)
+        followed = warm & (result.status <= Status.STALLED.value)
+        return select(followed, _Trail(theta, position, *trail[:2]), trail), keep(result)
 
+    nowhere = jnp.full((), jnp.inf, first.dtype)
     order = jnp.argsort(-lambdas)
     items = lambdas[order], jnp.arange(1, grid.size + 1)
-    kept = scan(fit_next, first, items, objective.penalty, grid, options.settings())
+    kept = scan(
+        fit_next,
+        _Trail(first, nowhere, first, nowhere),
+        items,
+        objective.penalty,
+        grid,
+        options.settings(),
+    )
     return jax.tree.map(lambda stack: stack[jnp.argsort(order)], kept)
 
 
@@ -181,10 +208,11 @@ def choose_lambdas(request: Request, objective: Objective, survey: Survey) -> Fl
     if grid.l1_ratio is None:
         top, bottom = _ridge_range(objective, survey, factor)
     else:
-        theta = survey.null
+        gradient = survey.null.gradient
         if problem.offset is not None or grid.factor.ndim:
             theta = _fit_unpenalised_part(problem, objective, survey, options, grid.factor)
-        slope = jnp.abs(objective.evaluate(theta).gradient) * scale
+            gradient = objective.evaluate(theta).gradient
+        slope = jnp.abs(gradient) * scale
         # The margin keeps rounding from waking a weight. Near ridge, this follows glmnet.
         ratio = jnp.maximum(grid.l1_ratio, 1e-3)
         top = (1 + 1e-4) * jnp.where(penalised, slope / factor, 0).max() / ratio

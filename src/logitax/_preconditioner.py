@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from ._objective import Objective, Point, add_to_last
 from ._penalty import Theta
 from ._survey import Correlation, Survey
+from ._transforms import contract
 
 
 class Preconditioner(NamedTuple):
@@ -33,8 +34,8 @@ class Preconditioner(NamedTuple):
             # Along each eigenvector the data's part is correlated and the penalty's is not.
             share = (self.data * root * root) @ (basis * basis)
             gain = 1 / (share * spectrum + jnp.maximum(1 - share, 0))
-            scaled = jnp.matmul(scaled, basis, precision="highest") * gain
-            scaled = jnp.einsum("...e,pe->...p", scaled, basis, precision="highest")
+            scaled = contract("...p,pe->...e", scaled, basis) * gain
+            scaled = contract("...e,pe->...p", scaled, basis)
         return self.uncenter_step(root * scaled)
 
 
@@ -50,5 +51,9 @@ def from_moments(
 
 
 def assuming_even_curvature(objective: Objective, survey: Survey, point: Point) -> Preconditioner:
-    """Needs no pass over X: takes every row to have the mean curvature."""
-    return from_moments(objective, survey, point.variance, survey.means, survey.squares)
+    """Needs no pass over X: takes the columns' spread to be the same wherever the curvature is."""
+    means, squares = survey.means, survey.squares
+    if point.moments is not None:
+        local = point.moments / jnp.maximum(point.variance, 1e-30)[..., None]
+        means, squares = local, squares - means * means + local * local
+    return from_moments(objective, survey, point.variance, means, squares)

@@ -10,8 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ._design import Block, choose_frame, shared_support
-from ._objective import Objective, Rows, add_to_last, make_objective
-from ._penalty import Theta
+from ._objective import Objective, Point, Rows, add_to_last, make_objective
 from ._problem import Problem
 from ._transforms import AxisName, lane_by_lane
 
@@ -30,7 +29,7 @@ class Survey(NamedTuple):
     means: Float[Array, " p"]
     squares: Float[Array, " p"]  # Mean squares.
     correlation: Correlation | None
-    null: Theta  # The best fit with all weights zero; only near it if there is an offset.
+    null: Point  # The best fit with no weights, or with an offset near it. It has no penalty.
     entropy: Float[Array, ""]  # The loss of predicting the class shares; 1 if one is missing.
     lacks_class: Bool[Array, ""]  # The free bias of a class with no weight runs to infinity.
     effective_rows: Float[Array, ""]
@@ -44,26 +43,28 @@ def prepare(problem: Problem, axis_name: AxisName) -> tuple[Objective, Survey]:
     objective, valid = make_objective(problem, frame, axis_name)
     design, likelihood = objective.design, objective.likelihood
 
-    def visit(block: Block, rows: Rows) -> tuple[Array | None, ...]:
-        weight = rows.weight
-        return (
-            jnp.where(block.broken, weight, 0).sum(),
-            block.weighted_sum(weight),
-            block.weighted_squares(weight),
-            (weight * likelihood.shares(rows.y)).sum(-1),
-            None if rows.offset is None else (weight * rows.offset).sum(-1),
-            (weight * weight).sum(),
-        )
+    def tally(_: Block, rows: Rows) -> tuple[Array, Array, Array | None]:
+        offset = None if rows.offset is None else (rows.weight * rows.offset).sum(-1)
+        return likelihood.shares(rows.y, rows.weight), (rows.weight * rows.weight).sum(), offset
 
-    sums: tuple = design.reduce(visit, objective.rows)
-    broken, means, squares, shares, offset, concentration = sums
+    shares, concentration, offset = design.reduce(tally, objective.rows)
     missing = (shares == 0).any()
     shares = jnp.where(shares > 0, shares, 1e-7)
-
-    null = jnp.zeros_like(means, shape=(*likelihood.shape, len(means)))
+    bias = jnp.zeros_like(shares, shape=likelihood.shape)
     if problem.has_free_bias:
         bias = likelihood.logits_of(shares) - (0 if offset is None else likelihood.balance(offset))
-        null = add_to_last(null, bias)
+
+    def visit(block: Block, rows: Rows) -> tuple[Array, Array, Array, tuple]:
+        z = bias[..., None] + (0 if rows.offset is None else rows.offset)
+        return (
+            jnp.where(block.broken, rows.weight, 0).sum(),
+            block.weighted_sum(rows.weight),
+            block.weighted_squares(rows.weight),
+            objective.loss_terms(block, rows, z),
+        )
+
+    broken, means, squares, terms = design.reduce(visit, objective.rows)
+    null = Point(add_to_last(jnp.zeros_like(terms[1]), bias), *terms)
 
     correlation = None
     if len(means) <= _MOST_CORRELATED_COLUMNS and design.has_cheap_gram:

@@ -1,5 +1,6 @@
 """Control flow that behaves the same under `jit`, `vmap` and `shard_map`."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -18,6 +19,16 @@ def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
         lambda a, b: a if a is b else lax.select(condition, jnp.asarray(a, b.dtype), b),
         if_true,
         if_false,
+    )
+
+
+def contract(spec: str, a: Array, b: Array) -> Array:
+    """`jnp.einsum` in full precision. A CPU's always is, and asking for it picks slower kernels."""
+    return lax.platform_dependent(
+        a,
+        b,
+        cpu=functools.partial(jnp.einsum, spec),
+        default=functools.partial(jnp.einsum, spec, precision="highest"),
     )
 
 

@@ -53,5 +53,5 @@ def _narrow(
     return (
         eqx.tree_at(lambda objective: (objective.design, objective.penalty), objective, parts),
         survey._replace(means=take(survey.means), squares=take(survey.squares), correlation=None),
-        point._replace(theta=take(point.theta), gradient=take(point.gradient)),
+        point._replace(theta=take(point.theta), gradient=take(point.gradient), moments=None),
     )

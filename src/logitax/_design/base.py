@@ -39,6 +39,10 @@ class Block(Protocol):
 
     def gram(self, r: Float[Array, "*k rows"]) -> Float[Array, "*k p p"]: ...
 
+    def total(
+        self, values: Float[Array, "*k rows"], weight: Float[Array, " rows"]
+    ) -> Float[Array, "*k"]: ...
+
 
 class Design(eqx.Module):
     """All rows, wherever and however they are stored. Every use is one `reduce` over them."""

@@ -6,7 +6,7 @@ and keeps float32 sums accurate over millions of rows. X itself is never copied.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,27 +15,37 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._transforms import AxisName, mesh_of, psum
+from .._transforms import AxisName, contract, mesh_of, psum
 from .base import Block, Design, Frame, Sums, power_of_two_near, square
 
 _SAMPLED_ROWS = 27  # Three rounds of medians of three.
 
 
-class DenseBlock(NamedTuple):
-    matrix: Float[Array, "rows p"]
+class DenseBlock(eqx.Module):
+    matrix: Float[Array, "rows p"] | Float[Array, "p rows"]
     broken: Bool[Array, " rows"]
+    axes: str = eqx.field(static=True, default="np")  # Of `matrix`: n for rows, p for columns.
 
     def times(self, theta: Array) -> Array:
-        return jnp.einsum("...p,np->...n", theta, self.matrix, precision="highest")
+        return self._contract(theta, self.matrix, "p", "n")
 
     def weighted_sum(self, r: Array) -> Array:
-        return jnp.matmul(r, self.matrix, precision="highest")
+        return self._contract(r, self.matrix, "n", "p")
 
     def weighted_squares(self, r: Array) -> Array:
-        return jnp.matmul(r, square(self.matrix), precision="highest")
+        return self._contract(r, square(self.matrix), "n", "p")
 
     def gram(self, r: Array) -> Array:
-        return self.weighted_sum(r[..., None, :] * self.matrix.T)
+        columns = self.matrix.T if self.axes == "np" else self.matrix
+        return self.weighted_sum(r[..., None, :] * columns)
+
+    def total(self, values: Array, weight: Array) -> Array:
+        return contract("...n,n->...", values, weight)
+
+    def _contract(self, values: Array, matrix: Array, summed: str, kept: str) -> Array:
+        if values.ndim == 1 and self.axes[1] == summed:  # XLA is slow at vector @ matrix.T.
+            return contract(f"{self.axes},{summed}->{kept}", matrix, values)
+        return contract(f"...{summed},{self.axes}->...{kept}", values, matrix)
 
 
 class Dense(Design):
@@ -46,6 +56,7 @@ class Dense(Design):
 
     X: Float[Array, "shards rows d"]
     only_block: DenseBlock | None  # Prepared once if the rows fit in one block.
+    columns: Float[Array, "shards p rows"] | None  # Its transpose, which `narrow` reads faster.
     frame: Frame
     block_rows: int = eqx.field(static=True)
     axis_name: AxisName = eqx.field(static=True)
@@ -55,7 +66,11 @@ class Dense(Design):
         rows, d = self.X.shape[1:]
         n_blocks = math.ceil(rows / _preferred_block_rows(d)) if blocked else 1
         self.block_rows = math.ceil(rows / n_blocks)
-        self.only_block = _block(self.X, frame) if n_blocks == 1 else None
+        self.only_block = self.columns = None
+        if n_blocks == 1:
+            self.only_block = _block(self.X, frame)
+            if self.working_set_size is not None:
+                self.columns = self.only_block.matrix.mT
 
     @property
     def has_cheap_gram(self) -> bool:
@@ -63,17 +78,21 @@ class Dense(Design):
 
     @property
     def working_set_size(self) -> int | None:
-        # A lasso keeps fewer columns than there are rows, and seldom more than half as many.
+        # A lasso keeps fewer columns than there are rows, and seldom much more than half as many.
         _, rows, d = self.X.shape
-        size = min(max(rows // 2, 128), 512)
+        size = min(max(5 * rows // 8, 128), 768)
         return size if d >= 3 * size and rows * size <= 2**23 else None
 
     def narrow(self, columns: Array) -> "Dense":
         frame, block = Frame(*(part[columns] for part in self.frame)), self.only_block
         X = self.X[..., columns[: len(columns) - (len(self.frame.scale) - self.X.shape[-1])]]
-        block = None if block is None else block._replace(matrix=block.matrix[..., columns])
+        if block is not None and self.columns is not None:
+            block = DenseBlock(self.columns[:, columns], block.broken, "pn")
         return eqx.tree_at(
-            lambda d: (d.X, d.only_block, d.frame), self, (X, block, frame), is_leaf=lambda x: x is None
+            lambda d: (d.X, d.only_block, d.frame),
+            self,
+            (X, block, frame),
+            is_leaf=lambda x: x is None,
         )
 
     @property
@@ -129,7 +148,7 @@ class Dense(Design):
             matrix = _block(self.X[:, ::stride], self.frame).matrix
         if support is not None:
             matrix = jnp.where(support.reshape(shards, rows, 1)[:, ::stride], matrix, 0)
-        gram = _each_shard(lambda m: jnp.matmul(m.T, m, precision="highest"), matrix).sum(0)
+        gram = _each_shard(lambda m: contract("np,nq->pq", m, m), matrix).sum(0)
         return psum(gram, self.axis_name)
 
 
@@ -186,7 +205,7 @@ def _block(X: Float[Array, "... rows d"], frame: Frame) -> DenseBlock:
     d, finite = X.shape[-1], jnp.isfinite(X)
     matrix = jnp.where(finite, (X - frame.center[:d]) * (1 / frame.scale[:d]), 0)
     ones = [(0, 0)] * (X.ndim - 1) + [(0, len(frame.scale) - d)]
-    return DenseBlock(jnp.pad(matrix, ones, constant_values=1), ~finite.all(-1))
+    return DenseBlock(jnp.pad(matrix, ones, constant_values=1), jnp.isnan((X - X).sum(-1)))
 
 
 def _split(per_row: Array, X: Array) -> Array:

@@ -58,6 +58,9 @@ class SparseBlock(NamedTuple):
         gram = lax.map(lambda column: self.weighted_sum(r * self.times(column)), columns)
         return jnp.moveaxis(gram, 0, -1)
 
+    def total(self, values: Array, weight: Array) -> Array:
+        return (values * weight).sum(-1)  # Over so many rows, a dot product would lose digits.
+
 
 class Sparse(Design):
     block: SparseBlock

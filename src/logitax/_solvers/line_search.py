@@ -28,9 +28,9 @@ class Search(NamedTuple):
 
 def begin_search(objective: Objective, survey: Survey, start: Point) -> Search:
     """From a start far worse than no model, where curvature says little, go to no model first."""
-    lost = ~(start.value < 2 * survey.entropy + 2) & (start.theta != survey.null).any()
+    lost = ~(start.value < 2 * survey.entropy + 2) & (start.theta != survey.null.theta).any()
     unknown = jnp.full_like(start.value, jnp.inf)
-    return Search(lost, survey.null - start.theta, start.value, unknown, jnp.int32(0))
+    return Search(lost, survey.null.theta - start.theta, start.value, unknown, jnp.int32(0))
 
 
 def try_step(

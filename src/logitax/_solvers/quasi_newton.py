@@ -1,6 +1,7 @@
 """BFGS and L-BFGS. Both correct the preconditioner, so the columns' scales do not matter."""
 
 import abc
+import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -12,10 +13,14 @@ from .._objective import Objective, Point
 from .._penalty import Theta
 from .._preconditioner import assuming_even_curvature
 from .._survey import Survey
+from .._transforms import contract
 from .base import NewtonOffer, Solver, Step
 from .line_search import Search, begin_search, try_step
 
 PATIENCE = 40  # Trials without progress. These methods often pause while they learn.
+
+_rows_times = functools.partial(contract, "ij,j->i")
+_combine = functools.partial(contract, "i,ij->j")
 
 
 def _secant(old: Point, new: Point) -> tuple[Array, Array, Array, Bool[Array, ""]]:
@@ -46,11 +51,11 @@ class Pairs(NamedTuple):
         """The quasi-Newton step, and the decrease that it predicts."""
         gradient, shape = point.gradient.ravel(), point.theta.shape
         preconditioner = assuming_even_curvature(objective, survey, point)
-        first = jnp.matmul(self.duals, gradient, precision="highest")
-        rest = gradient - jnp.matmul(first, self.changes, precision="highest")
+        first = _rows_times(self.duals, gradient)
+        rest = gradient - _combine(first, self.changes)
         step = objective.balance(preconditioner.solve(rest.reshape(shape))).ravel()
-        second = self.products * first - jnp.matmul(self.changes, step, precision="highest")
-        step += jnp.matmul(second, self.duals, precision="highest")
+        second = self.products * first - _rows_times(self.changes, step)
+        step += _combine(second, self.duals)
         return -step.reshape(shape), jnp.abs((step * gradient).sum()) / 2
 
     def learn(self, old: Point, new: Point) -> "Pairs":
@@ -58,7 +63,7 @@ class Pairs(NamedTuple):
         dual = jnp.where(usable, step / product, 0)
         change = jnp.where(usable, change, 0)
         slot = usable & (jnp.arange(len(self.products)) == self.count % len(self.products))
-        duals = self.duals - jnp.matmul(self.duals, change, precision="highest")[:, None] * dual
+        duals = self.duals - _rows_times(self.duals, change)[:, None] * dual
         return Pairs(
             jnp.where(slot[:, None], dual, duals),
             jnp.where(slot[:, None], change, self.changes),
@@ -74,13 +79,13 @@ class Inverse(NamedTuple):
 
     def direction(self, objective: Objective, survey: Survey, point: Point) -> tuple[Theta, Array]:
         gradient = point.gradient.ravel()
-        step = jnp.matmul(self.matrix, gradient, precision="highest")
+        step = _rows_times(self.matrix, gradient)
         estimate = jnp.abs((step * gradient).sum()) / 2
         return -objective.balance(step.reshape(point.theta.shape)), estimate
 
     def learn(self, old: Point, new: Point) -> "Inverse":
         step, change, product, usable = _secant(old, new)
-        mapped, dual = jnp.matmul(self.matrix, change, precision="highest"), step / product
+        mapped, dual = _rows_times(self.matrix, change), step / product
         other = (product + (change * mapped).sum()) / 2 * dual - mapped
         update = jnp.outer(dual, other) + jnp.outer(other, dual)
         return Inverse(self.matrix + jnp.where(usable, update, 0))
