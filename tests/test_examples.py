@@ -16,7 +16,8 @@ OUTCOMES = {
     "encoder": lambda v: v["after"] > max(v["before"] + 0.2, 0.9),
     "inference": lambda v: np.nanmin(v["p_values"]) < 1e-3,
     "lasso_path": lambda v: 0 < len(v["genes"]) < 64 and v["path"].fits.converged.all(),
-    "layers": lambda v: max(v["equinox_loss"], v["nnx_loss"]) < 0.1,
+    "equinox_layer": lambda v: v["value"] < 0.1,
+    "nnx_layer": lambda v: v["value"] < 0.1,
     "linear_probe": lambda v: v["accuracy"].max() > 0.95 and v["converged"].all(),
     "sparse_text": lambda v: v["auc"] > 0.7,
     "titanic": lambda v: v["accuracy"] > 0.7,
@@ -26,6 +27,8 @@ OUTCOMES = {
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_example(script, tmp_path, monkeypatch):
+    if script.stem == "nnx_layer":  # Flax reaches into JAX, and can lag its newest release.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script)])
     assert OUTCOMES[script.stem](runpy.run_path(str(script), run_name="__main__"))

@@ -29,6 +29,7 @@ FORMS = {
     "big_endian": (X.astype(">f4"), y.astype(">i4")),
     "objects": (X.astype(object), y.astype(object)),
     "frame": (pd.DataFrame(X).astype({0: int, 1: "Int64", 2: "Float32"}), pd.Series(y == 1)),
+    "frame_with_attribute_names": (pd.DataFrame(X, columns=["dtype", *"abcd"]), y),
     "label_frame": (pd.DataFrame(X, dtype="float32"), pd.DataFrame(y, dtype="boolean")),
     "categorical_labels": (X, pd.Series(y, dtype="category")),
 }
@@ -53,18 +54,21 @@ def test_a_column_lost_to_float32_is_reported():
 
 
 def test_float32_data_stay_float32_in_64_bit_mode(float64):
-    result = lgx.fit(np.float32(X), y, l2=np.float64(0.1), solver=optax.adam(0.1), history=True)
+    result = lgx.fit(
+        np.float32(X), y, l2=np.float64(0.1), solver=optax.adam(0.1), tol=1e-5, history=True
+    )
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {"float32", "int32"}
 
 
 def test_a_zero_weight_removes_its_row_whatever_it_holds():
     weight = replaced(np.ones(200), np.s_[:120], 0)
-    junk = replaced(replaced(X, np.s_[:100], 1e30), np.s_[100:120], np.nan)
+    small = X / 100
+    junk = replaced(replaced(small, np.s_[:100], 3e38), np.s_[100:120], np.nan)
     labels = replaced(y, np.s_[:120], np.nan)
     result = lgx.fit(junk, labels, sample_weight=weight)
-    assert reference.gap(result, X[120:], y[120:]) < 1e-6
+    assert reference.gap(result, small[120:], y[120:]) < 1e-6
     value, gradient = jax.value_and_grad(lgx.loss)(MODEL, junk, labels, sample_weight=weight)
-    assert_close((value, gradient), jax.value_and_grad(lgx.loss)(MODEL, X[120:], y[120:]), 1e-5)
+    assert_close((value, gradient), jax.value_and_grad(lgx.loss)(MODEL, small[120:], y[120:]), 1e-5)
 
 
 MISTAKES = [
@@ -156,6 +160,7 @@ def test_a_stack_of_results():
     stack[:2].raise_for_status()
     with pytest.raises(RuntimeError, match=r"1 of 3 fits, the first at index \[2\]"):
         stack.raise_for_status()
+    assert eqx.tree_equal(stack[..., 0], stack[0])
     with pytest.raises(IndexError):
         stack[3]
     with pytest.raises(ValueError, match=r"stack of models.*vmap"):

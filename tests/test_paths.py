@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 from sklearn.datasets import load_breast_cancer, load_wine
+from sklearn.model_selection import KFold
 from support import assert_close, replaced, synthetic
 
 import logitax as lgx
@@ -14,7 +15,7 @@ X, y = synthetic()
 
 
 def test_a_grid_comes_back_in_its_own_order_and_has_derivatives(capsys):
-    grid = np.array([0.1, 0.0, 1.0, 0.01])
+    grid = np.array([0.1, 0.0, 1.0, 0.1, 0.08, 0.01])
 
     def total(grid):
         path = lgx.fit_path(X, y, grid, progress=True)
@@ -26,7 +27,7 @@ def test_a_grid_comes_back_in_its_own_order_and_has_derivatives(capsys):
         assert reference.gap(result, X, y, l2=l2) < 1e-6
         assert_close(slope, (result.model.weights**2).sum() / 2, 1e-3)
     jax.effects_barrier()
-    assert "4/4" in capsys.readouterr().err
+    assert "6/6" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("factor", [2.0, np.array([0, 1, 1, 3, 0.5])])
@@ -97,6 +98,7 @@ def test_a_failed_fold_never_wins():
     cv = run(jnp.array([0.0, 10.0]))
     assert cv.status[0, 0] == lgx.Status.SEPARATED
     assert cv.best_lambda == cv.lambda_1se == 10
+    assert "best_lambda=10," in repr(cv)
     cv = run(jnp.zeros(2))
     assert np.isnan(cv.best_lambda)
     assert not cv.fit.converged
@@ -123,6 +125,8 @@ def test_cross_validation_over_sharded_rows():
         (dict(score="accuracy"), "must be a function"),
         (dict(offset=y, score=lambda model, X, y, weight: 0), "keyword argument `offset`"),
         (dict(lamdas=3), "lamdas"),
+        (dict(key=0), "jax.random.key"),
+        (dict(folds=KFold(5)), "not a splitter"),
     ],
 )
 def test_a_mistake_is_named(arguments, message):

@@ -41,6 +41,14 @@ def test_two_softmax_classes_are_the_binary_model(solver):
     )
 
 
+def test_rounded_probabilities_as_labels():
+    X, y = synthetic(k=3)
+    soft = 0.1 + 0.7 * np.eye(3)[y]
+    result = lgx.fit(X, 0.9995 * soft, n_classes=3)
+    assert_close(result.loss, reference.objective(result.model, X, soft), 1e-6)
+    assert_close(lgx.loss(result.model, X, 0.9995 * soft), result.loss, 1e-6)
+
+
 def test_softmax_statuses():
     X, y = synthetic(k=3)
     for labels, l2 in (y % 2, 0.1), (np.where(X[:, 0] > 0, 2, y % 2), 0):

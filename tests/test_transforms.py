@@ -39,6 +39,14 @@ def test_nested_maps_over_weights_labels_and_penalties():
         )
 
 
+def test_lanes_whose_rows_lie_far_apart():
+    apart, near = replaced(X, np.s_[80:, 0], 1.7e9), np.arange(200) < 80
+    fits = jax.vmap(lambda w: lgx.fit(apart, y, l2=1e-3, sample_weight=w))(np.stack([near, ~near]))
+    assert fits.converged[0]
+    assert reference.gap(fits[0], X[:80], y[:80], l2=1e-3) < 1e-6
+    assert reference.gap(fits[1], apart[80:], y[80:], l2=1e-3) < 1e-6
+
+
 def test_failed_lanes_change_no_other():
     Xs, ys = map(np.stack, zip(*(synthetic(seed=seed) for seed in range(4)), strict=True))
     mapped = jax.jit(jax.vmap(lgx.fit))

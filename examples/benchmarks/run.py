@@ -11,7 +11,7 @@ from pathlib import Path
 from peers import PEERS
 from workloads import WORKLOADS
 
-COLUMNS = ["workload", "logitax", "fastest peer", "ratio", "first call", "from NumPy", "peak memory", "steps"]
+HEADER = "| workload | logitax | fastest peer | ratio | first call | from NumPy | memory | steps |"
 
 
 def measure(*arguments, python=sys.executable):
@@ -52,7 +52,7 @@ def duration(seconds):
 
 
 def print_table(everything):
-    print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
+    print(HEADER + "\n" + "|---" * 8 + "|")
     for name, results in everything.items():
         ours, (peer, seconds) = results["logitax"], fastest_peer(results)
         print(

@@ -81,11 +81,11 @@ def as_numbers(value: Any, name: str) -> Any:
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     if hasattr(value, "iloc"):
         value = _from_pandas(value, name)
     try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        array: Any = value if isinstance(value, jax.Array) else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"`{name}` is not a rectangular array: {error}") from None
     if array.dtype == object and array.ndim:
@@ -109,10 +109,11 @@ def warn_if_rounding_erases_a_column(original: Any, X: Features) -> None:
     """Timestamps a few seconds apart, say, differ in float64 and not in float32."""
     if not isinstance(X, np.ndarray) or X.dtype != np.float32 or X.ndim != 2:
         return
-    if getattr(original, "dtype", None) == X.dtype or not X.size:
+    if getattr(original, "dtype", None) is X.dtype or not X.size:
         return
     rows = np.s_[:: max(len(X) // 64, 1)]
-    exact = as_numbers(getattr(original, "iloc", original)[rows], "X").astype(float)
+    sample = original.iloc[rows] if hasattr(original, "iloc") else as_numbers(original, "X")[rows]
+    exact = as_numbers(sample, "X").astype(float)
     with np.errstate(invalid="ignore"):
         spread, error = np.ptp(exact, axis=0), np.abs(exact - X[rows]).max(0)
         erased = (error > 0.01 * spread) & (spread > 1e-13 * np.abs(exact[0])) & (error < np.inf)
@@ -140,7 +141,8 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
             where = f"`{name}`" if column is None else f"Column {column!r} of `{name}`"
             raise ValueError(
                 f"{where} holds text, categories or dates ({dtype}), not numbers. Encode it, "
-                "for example with `pandas.get_dummies` or a comparison such as `y == 'yes'`."
+                "for example with `pandas.get_dummies` or a comparison such as `y == 'yes'`. "
+                "`logitax.sklearn.LogisticClassifier` takes text labels."
             )
     if any(dtype.name == "category" for _, dtype in dtypes):
         return np.asarray(table)

@@ -13,14 +13,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from ._arrays import as_numbers, to_public
+from ._design import finite_features
 from ._inputs import report
 from ._model import Model
 from ._path import Request, choose_lambdas, read_request, walk
-from ._problem import Problem, as_count, finite_features
+from ._problem import Problem, as_count
 from ._progress import ProgressBar
-from ._result import FitResult, Status, void_if
+from ._result import FitResult, Status, tally, void_if
 from ._survey import prepare
-from ._transforms import is_traced, with_automatic_sharding
+from ._transforms import is_traced, psum, scan, with_automatic_sharding
 
 Score = Callable[[Model, Any, Array, Array], Float[Array, ""]]
 
@@ -44,6 +45,15 @@ class CrossValidation(eqx.Module):
     best_lambda: Float[Array, ""]
     lambda_1se: Float[Array, ""]
     fit: FitResult
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not eqx.is_array(self.scores) or self.scores.ndim != 2:
+            return eqx.tree_pformat(self)
+        return (
+            f"CrossValidation(best_lambda={self.best_lambda:.4g}, "
+            f"lambda_1se={self.lambda_1se:.4g}, scores={eqx.tree_pformat(self.scores)}, "
+            f"status=[{tally(self.status)}], fit={self.fit})"
+        )
 
 
 def cross_validate(
@@ -72,8 +82,10 @@ def cross_validate(
     l1_ratio, factor = path_options.pop("l1_ratio", None), path_options.pop("penalty_factor", 1.0)
     request = read_request(X, y, lambdas, l1_ratio, factor, path_options)
     numbers, n_folds = _read_folds(folds, key, request.problem.X.shape[0])
-    if score is not None and not callable(score):
-        raise TypeError(f"`score` must be a function (model, X, y, sample_weight), not {score!r}.")
+    if key is not None and not eqx.is_array(key):
+        raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, not {key!r}.")
+    if score is not None:
+        _check_score(score, has_offset=request.problem.offset is not None)
     if score is not None and request.options.axis_name is not None:
         raise ValueError(
             "`score` would see one device's rows only. With `axis_name` use the default score, "
@@ -98,6 +110,8 @@ def _read_folds(folds: Any, key: Any, n: int) -> tuple[np.ndarray | None, int]:
             "`folds` sets the shape of the result, so it cannot be traced. Close over it, make a "
             "count static, or map over `key`."
         )
+    if hasattr(folds, "split") and not hasattr(folds, "shape"):
+        raise TypeError("`folds` takes a count or each row's fold number, not a splitter.")
     if np.ndim(folds) == 0:
         if (count := as_count(folds, "folds", 2)) > n:
             raise ValueError(f"`folds={count}` is more than the {n} rows. Use fewer folds.")
@@ -128,10 +142,11 @@ def _cross_validate(
     weight = problem.sample_weight
     weight = jnp.ones(problem.X.shape[0], problem.X.dtype) if weight is None else weight
     fold_of = _stratify(problem, weight, n_folds, key) if numbers is None else numbers
-    lambdas = choose_lambdas(request, *prepare(problem, axis_name))
+    objective, survey = prepare(problem, axis_name)
+    lambdas = choose_lambdas(request, objective, survey)
     bar = ProgressBar((n_folds + 1) * size, "fit") if request.grid.progress else None
 
-    def run_fold(fold: Array) -> tuple[FitResult, Array]:
+    def run_fold(total: Array, fold: Array) -> tuple[Array, tuple]:
         training = problem.with_weights(jnp.where(fold_of == fold, 0, weight))
         held_out = problem.with_weights(jnp.where(fold_of == fold, weight, 0))
 
@@ -141,19 +156,23 @@ def _cross_validate(
             return result, _custom_score(score, result.model, held_out)
 
         prepared = prepare(training, axis_name)
-        return walk(request._replace(problem=training), *prepared, lambdas, keep, bar, fold * size)
+        fold_request = request._replace(problem=training)
+        fits, scores = walk(fold_request, *prepared, lambdas, keep, bar, fold * size)
+        sound = (fits.status <= Status.EARLY_STOPPED.value) & jnp.isfinite(scores)
+        best_so_far = jax.tree.map(lambda stack: stack[total.argmin()], fits)
+        new_total = total + jnp.where(sound, lax.stop_gradient(scores), jnp.inf)
+        return new_total, (scores, fits.status, total, best_so_far)
 
-    # The last "fold" holds out nothing. Its path has the final fit, from the same compiled code.
-    fits, scores = lax.map(run_fold, jnp.arange(n_folds + 1))
-    scores, status = scores[:-1], fits.status[:-1]
-    sound = ((status <= Status.EARLY_STOPPED.value) & jnp.isfinite(scores)).all(0)
-    mean = jnp.where(sound, scores.mean(0), jnp.inf)
-    best, found = jnp.argmin(mean), sound.any()
+    # The last "fold" holds out nothing. It gives the final fit, from the same compiled code.
+    inputs = survey.null, request.grid, request.options.settings(), psum(fold_of.sum(), axis_name)
+    by_fold = scan(run_fold, jnp.zeros_like(lambdas), jnp.arange(n_folds + 1), inputs)
+    scores, status = by_fold[0][:-1], by_fold[1][:-1]
+    total, final = jax.tree.map(lambda stack: stack[-1], by_fold[2:])
+    mean, best, found = total / n_folds, total.argmin(), jnp.isfinite(total).any()
     close = mean <= mean[best] + scores[:, best].std(ddof=1) / n_folds**0.5
     best_lambda, lambda_1se = (
         jnp.where(found, value, jnp.nan) for value in (lambdas[best], (lambdas * close).max())
     )
-    final = jax.tree.map(lambda stack: stack[-1, best], fits)
     return CrossValidation(lambdas, scores, status, best_lambda, lambda_1se, void_if(~found, final))
 
 
@@ -166,18 +185,22 @@ def _stratify(problem: Problem, weight: Array, n_folds: int, key: Array | None) 
 
 
 def _custom_score(score: Score, model: Model, held_out: Problem) -> Array:
+    assert held_out.sample_weight is not None
     X, y, weight = finite_features(held_out.X)[0], held_out.rows(None)[0].T, held_out.sample_weight
     if held_out.likelihood.shape and y.ndim == 1:
         y = y.astype(jnp.int32)
     extra = {} if held_out.offset is None else {"offset": held_out.offset.T}
-    if extra and not _accepts(score, "offset"):
-        raise ValueError("With `offset`, `score` must take the keyword argument `offset` as well.")
     value = jnp.asarray(score(model, to_public(X), y, weight, **extra), X.dtype)
     if value.ndim:
         raise ValueError(f"`score` must return a scalar, not shape {value.shape}.")
     return value
 
 
-def _accepts(function: Callable[..., Any], keyword: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+def _check_score(score: Score, has_offset: bool) -> None:
+    try:
+        inspect.signature(score).bind(*[None] * 4, **({"offset": None} if has_offset else {}))
+    except TypeError:
+        also = ", with the keyword argument `offset` as well" if has_offset else ""
+        raise TypeError(
+            f"`score` must be a function (model, X, y, sample_weight) written in JAX{also}."
+        ) from None

@@ -127,7 +127,7 @@ def solve(
         solved = Solved(objective, survey, point.theta, point.value, near_optimum)
         theta, value = attach_derivatives(problem, solved)
     else:
-        theta, value = forbid_derivatives(problem, (point.theta, point.value))
+        theta, value = forbid_derivatives((problem, options), (point.theta, point.value))
 
     coefficients = objective.to_user(theta)
     if problem.has_free_bias:

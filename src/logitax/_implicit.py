@@ -88,8 +88,8 @@ def _solve(objective: Objective, solved: Solved, theta: Theta, rhs: Theta) -> Th
 
 
 @jax.custom_jvp
-def forbid_derivatives(problem: Problem, outputs: Any) -> Any:
-    """`outputs`, which raise if they are differentiated with respect to `problem`."""
+def forbid_derivatives(inputs: Any, outputs: Any) -> Any:
+    """`outputs`, which raise if they are differentiated with respect to `inputs`."""
     return outputs
 
 

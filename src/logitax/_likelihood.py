@@ -25,7 +25,7 @@ class Terms(NamedTuple):
 class Likelihood(eqx.Module):
     # Whether a logit's curvature sits in one corner of the data, as that of one class among many
     # does. Knowing where then saves far more steps than its extra product with X costs.
-    has_local_curvature: eqx.AbstractClassVar[bool]
+    has_local_curvature: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -38,9 +38,9 @@ class Likelihood(eqx.Module):
     @abc.abstractmethod
     def is_label(self, y: Array) -> Bool[Array, " rows"]: ...
 
-    @abc.abstractmethod
-    def targets(self, y: Array) -> Logits:
-        """Labels as probabilities."""
+    def normalise(self, y: Array) -> Array:
+        """Mend the rounding in labels."""
+        return y
 
     @abc.abstractmethod
     def shares(self, y: Array, weight: PerRow) -> Float[Array, " classes"]:
@@ -93,8 +93,6 @@ class Likelihood(eqx.Module):
 
 
 class Binary(Likelihood):
-    has_local_curvature: ClassVar[bool] = False
-
     @property
     def shape(self) -> tuple[int, ...]:
         return ()
@@ -104,9 +102,6 @@ class Binary(Likelihood):
 
     def is_label(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)
-
-    def targets(self, y: Array) -> Logits:
-        return y
 
     def shares(self, y: Array, weight: PerRow) -> Array:
         return jnp.stack([(weight * (1 - y)).sum(), (weight * y).sum()])
@@ -172,6 +167,9 @@ class Softmax(Likelihood):
             return (y >= 0) & (y < self.n_classes) & (y == jnp.round(y))
         return (y >= 0).all(0) & (jnp.abs(y.sum(0) - 1) <= 1e-3)
 
+    def normalise(self, y: Array) -> Array:
+        return y if y.ndim == 1 else y / jnp.maximum(y.sum(0), 0.5)
+
     def targets(self, y: Array) -> Logits:
         if y.ndim == 2:
             return y
@@ -196,8 +194,7 @@ class Softmax(Likelihood):
         return -(self.targets(y) * jax.nn.log_softmax(z, axis=0)).sum(0)
 
     def residual(self, z: Logits, y: Array) -> Logits:
-        y = self.targets(y)
-        return self.probabilities(z) * y.sum(0) - y
+        return self.probabilities(z) - self.targets(y)
 
     def terms(self, z: Logits, y: Array) -> Terms:
         # The likeliest class is kept apart, so that nothing cancels when it nears certainty.

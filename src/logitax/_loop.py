@@ -92,7 +92,8 @@ class _Loop:
         self.objective, self.survey, self.options = objective, survey, options
         single = survey.means.dtype == jnp.float32
         # `tol` decides the status. By default fast solvers aim lower, for their coefficients' sake.
-        self.tol = self.aim = (5e-7 if single else 5e-13) if options.tol is None else options.tol
+        tol = (5e-7 if single else 5e-13) if options.tol is None else options.tol
+        self.tol = self.aim = jnp.asarray(tol, survey.means.dtype)
         self.polishes = options.tol is None and options.solver.second_order
         if self.polishes:
             self.aim = 2e-8 if single else 1e-24 if matrix_is_affordable(objective) else 1e-18

@@ -9,6 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
+from ._arrays import as_floats
+
 
 class LogisticRegression(eqx.Module):
     """A binary model: `weights` of shape `(d,)`, and `bias` of shape `()` or None."""
@@ -76,10 +78,12 @@ def check_model(model: Any, name: str = "model") -> None:
             f"`{name}` is a stack of models: its weights have shape {shape}. "
             "Map over it with `jax.vmap`, or pick one with `result[i].model`."
         )
-    if len(shape) < rank or (model.bias is not None and jnp.shape(model.bias) != shape[:-1]):
+    bias_shape = shape[:-1] if model.bias is None else jnp.shape(model.bias)
+    if len(shape) < rank or bias_shape != shape[:-1]:
         raise ValueError(
-            f"`{name}` has weights of shape {shape} and a bias of shape {np.shape(model.bias)}; "
-            f"a {type(model).__name__} has {'(d,) and ()' if rank == 1 else '(k, d) and (k,)'}."
+            f"`{name}` has weights of shape {shape} and a bias of shape {bias_shape}; "
+            f"a {type(model).__name__} has {'(d,) and ()' if rank == 1 else '(k, d) and (k,)'}. "
+            "To make one from its size, use `.zeros`."
         )
 
 
@@ -94,7 +98,7 @@ def _as_parameters(weights: Any, bias: Any) -> tuple[Any, Any]:
 
 def _apply(model: Model, x: Array) -> Array:
     check_model(model)
-    x = jnp.asarray(x)
+    x = as_floats(x, "x")
     if x.shape != model.weights.shape[-1:]:
         raise ValueError(
             f"A model takes one example of shape {model.weights.shape[-1:]}, not {x.shape}. "

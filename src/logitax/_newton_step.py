@@ -47,13 +47,14 @@ class _Proximal(NamedTuple):
     lookahead_gradient: Theta
     momentum: Float[Array, ""]
     lipschitz: Float[Array, ""]
-    count: Array
+    iterations: Array
     settled: Bool[Array, ""]
 
 
 def _proximal_descent(hessian: Hessian, point: Point, enabled: Array) -> tuple[Theta, Theta]:
     """Find which coefficients are zero, by FISTA with restarts. Gives the model's gradient too."""
     metric, l1, theta = hessian.preconditioner, hessian.objective.penalty.l1, point.theta
+    assert l1 is not None
     inverse = jnp.where(metric.diagonal > 0, 1 / metric.diagonal, 0)
     rounding = jnp.finfo(theta.dtype).eps ** 2 * ((metric.diagonal * theta**2).sum() + point.value)
 
@@ -80,14 +81,14 @@ def _proximal_descent(hessian: Hessian, point: Point, enabled: Array) -> tuple[T
             gradient + carry * (gradient - s.gradient),
             momentum + 1,
             0.9 * s.lipschitz,
-            s.count + 1,
+            s.iterations + 1,
             ~(s.lipschitz**2 * size > 1e-2 * decrease + s.lipschitz**2 * rounding),
         )
-        retry = s._replace(lipschitz=1.3 * curved / size, count=s.count + 1)
+        retry = s._replace(lipschitz=1.3 * curved / size, iterations=s.iterations + 1)
         return select(curved > s.lipschitz * size, retry, advanced)
 
     def unsettled(s: _Proximal) -> Array:
-        return enabled & ~s.settled & (s.count < _MOST_PROXIMAL_ITERATIONS)
+        return enabled & ~s.settled & (s.iterations < _MOST_PROXIMAL_ITERATIONS)
 
     zero, one, gradient = jnp.zeros_like(theta), jnp.ones_like(point.value), point.gradient
     start = _Proximal(zero, gradient, zero, gradient, 0 * one, 2 * one, jnp.int32(0), jnp.bool_(0))
@@ -105,6 +106,8 @@ def _descend_on_face(
 ) -> Solution:
     """Solve exactly for the nonzero coefficients, dropping any that reach zero on the way."""
     penalty, theta = hessian.objective.penalty, point.theta
+    assert penalty.l1 is not None
+    sparse = penalty.l1 > 0
     most_rounds = 2 if hessian.matrix is None else 16
 
     def unfinished(state: tuple) -> Array:
@@ -121,7 +124,7 @@ def _descend_on_face(
             lambda energy: tolerance(energy + so_far),
             unfinished(state),
         )
-        reach = jnp.where((penalty.l1 > 0) & (here * move < 0), -here / move, jnp.inf)
+        reach = jnp.where(sparse & (here * move < 0), -here / move, jnp.inf)
         length = jnp.minimum(reach.min(), 1)
         new_step = jnp.where(reach <= length, -theta, step + length * move)
         new_gradient = gradient + hessian.times_roughly(new_step - step)

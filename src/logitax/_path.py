@@ -38,6 +38,9 @@ class Path(eqx.Module):
     lambdas: Float[Array, " m"]
     fits: FitResult
 
+    def __repr__(self) -> str:
+        return f"Path(lambdas={eqx.tree_pformat(self.lambdas)}, fits={self.fits})"
+
 
 class Grid(eqx.Module):
     """The penalties of a path. `lambdas` is None until they are chosen from the data."""
@@ -152,9 +155,9 @@ class _Trail(NamedTuple):
     def predict(self, position: Array) -> Theta:
         """Carry on in a straight line, if it is not far. No weight changes its sign."""
         ahead = (position - self.position) / (self.position - self.earlier_position)
-        ahead = jnp.where((self.position - position < 1) & (ahead < 2), ahead, 0)
+        ahead = jnp.where((self.position - position < 1) & (jnp.abs(ahead) < 2), ahead, 0)
         theta = self.theta + ahead * (self.theta - self.earlier_theta)
-        return jnp.where(jnp.sign(theta) == jnp.sign(self.theta), theta, 0)
+        return jnp.where((self.theta == 0) | (jnp.sign(theta) * self.theta < 0), 0, theta)
 
 
 def walk(

@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ._arrays import Features
+from ._design import linear
 from ._diagnosis import explain_invalid
 from ._likelihood import likelihood_of
 from ._model import Model
-from ._problem import Problem, as_offset, features_for, linear, problem_for, without_nan
+from ._problem import Problem, as_offset, features_for, problem_for, without_nan
 from ._transforms import is_traced, with_automatic_sharding
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ._arrays import Features, SparseMatrix, as_features, as_floats
+from ._arrays import Features, as_features, as_floats
+from ._design import finite_features, linear
 from ._likelihood import Binary, Likelihood, Softmax, likelihood_of
 from ._model import Model, check_model
 from ._penalty import Penalty
-from ._transforms import AxisName, psum
+from ._transforms import AxisName, is_traced, psum
 
 
 class Problem(eqx.Module):
@@ -63,6 +63,7 @@ class Problem(eqx.Module):
         """
         sound = self.likelihood.is_label(self.y)
         y, offset, weight = jnp.where(sound, self.y, 0), self.offset, self.sample_weight
+        y = self.likelihood.normalise(y)
         if offset is not None:
             finite = jnp.isfinite(offset)
             offset, sound = jnp.where(finite, offset, 0), sound & jnp.atleast_2d(finite).all(0)
@@ -104,7 +105,7 @@ def make_problem(
     """Convert the arguments and check their shapes."""
     X = as_features(X)
     if len(X.shape) != 2:
-        hint = " For one feature, pass `X[:, None]`; were X and y swapped?"
+        hint = " For one feature, pass `X[:, None]` or `X.to_frame()`. Were X and y swapped?"
         hint = hint if len(X.shape) == 1 else " To fit a stack of data sets, use `jax.vmap`."
         raise ValueError(f"`X` must have shape (rows, features), not {X.shape}.{hint}")
     n, d = X.shape
@@ -176,17 +177,17 @@ def as_count(value: Any, name: str, least: int) -> int:
     try:
         count = operator.index(value)
     except TypeError:
-        raise TypeError(
-            f"`{name}` must be a Python int, not {type(value).__name__}. It fixes the shape of "
-            "the computation, so it cannot be traced or mapped over."
-        ) from None
+        found = type(value).__name__
+        if is_traced(value):
+            found = "traced. It fixes a shape, so close over it or name it in `static_argnames`"
+        raise TypeError(f"`{name}` must be a Python int, not {found}.") from None
     if count < least:
         raise ValueError(f"`{name}` must be at least {least}, not {count}.")
     return count
 
 
 def as_flag(value: Any, name: str) -> bool:
-    if isinstance(value, jax.core.Tracer) or value not in (True, False):
+    if is_traced(value) or value not in (True, False):
         raise TypeError(f"`{name}` must be True or False; under `jit`, make it a static argument.")
     return bool(value)
 
@@ -207,25 +208,6 @@ def without_nan(model: Model) -> tuple[Model, Bool[Array, ""]]:
     """Zeros in place of a failed fit's NaN, which would spread to the derivatives of other fits."""
     is_number = ~jnp.isnan(pack(model)).any()
     return jax.tree.map(lambda leaf: jnp.where(is_number, leaf, 0), model), is_number
-
-
-def linear(model: Model, X: Features) -> Float[Array, "..."]:
-    """The logits without an offset, rows first."""
-    if isinstance(X, SparseMatrix):
-        terms = (model.weights[..., X.columns] * X.values).T
-        z = jax.ops.segment_sum(terms, X.rows, X.shape[0])
-    else:
-        contract = ((X.ndim - 1,), (model.weights.ndim - 1,))
-        z = lax.dot_general(X, model.weights.astype(X.dtype), (contract, ((), ())), "highest")
-    return z if model.bias is None else z + model.bias
-
-
-def finite_features(X: Features) -> tuple[Features, Bool[Array, " n"]]:
-    if isinstance(X, SparseMatrix):
-        values = jnp.where(jnp.isfinite(X.values), X.values, 0)
-        return eqx.tree_at(lambda X: X.values, X, values), X.broken_rows()
-    finite = jnp.isfinite(X)
-    return jnp.where(finite, X, 0), ~finite.all(-1)
 
 
 def _per_row(values: Array, n: int) -> Array:

@@ -100,20 +100,23 @@ class FitResult(eqx.Module):
             return eqx.tree_pformat(self)
         status, model = np.asarray(self.status), eqx.tree_pformat(self.model, width=200)
         if status.ndim:
-            codes, counts = np.unique(status, return_counts=True)
-            tally = ", ".join(f"{n} {Status(c).name}" for c, n in zip(codes, counts, strict=True))
-            return f"FitResult(shape={status.shape}, status=[{tally}], model={model})"
+            return f"FitResult(shape={status.shape}, status=[{tally(status)}], model={model})"
         return (
             f"FitResult(status={Status(status).name}, steps={self.steps}, loss={self.loss:.7g}, "
             f"optimality={self.optimality:.1e}, model={model})"
         )
 
 
+def tally(status: Any) -> str:
+    codes, counts = np.unique(np.asarray(status), return_counts=True)
+    return ", ".join(f"{n} {Status(code).name}" for code, n in zip(codes, counts, strict=True))
+
+
 def pick_lanes(stack: T, shape: tuple[int, ...], index: Any) -> T:
     if not shape:
         raise TypeError(f"This is a single {type(stack).__name__}, not a stack; read its fields.")
-    if not is_traced(index):
-        np.broadcast_to(0, shape)[index]  # JAX would clamp an index out of range.
+    if not is_traced(index):  # NumPy refuses an index out of range, which JAX would clamp.
+        index = tuple(axis[index] for axis in np.indices(shape))
     return jax.tree.map(lambda leaf: leaf[index], stack)
 
 

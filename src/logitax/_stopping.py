@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ._arrays import as_features, as_floats, as_numbers, as_scalar
+from ._arrays import as_features, as_floats, as_scalar
 from ._model import Model
 from ._objective import Objective, Point
 from ._problem import Problem, as_count, problem_for
@@ -96,7 +96,7 @@ class Validation(EarlyStopping):
         offset: Any = None,
     ):
         def floats(value: Any, name: str) -> Any:
-            return None if value is None else as_floats(as_numbers(value, name), name)
+            return None if value is None else as_floats(value, name)
 
         self.X, self.y = as_features(X, "Validation's X"), floats(y, "Validation's y")
         self.sample_weight = floats(sample_weight, "Validation's sample_weight")

@@ -20,7 +20,8 @@ from ._transforms import is_traced
 
 _NOT_AT_OPTIMUM = (
     "The model is not at a finite optimum of this objective, so these figures do not hold. Pass "
-    "the X, y, l2, sample_weight and offset of the fit, and check the fit's status."
+    "the X, y, l2, sample_weight and offset of the fit, and check the fit's status. A fit with "
+    "l1 has no such table."
 )
 _PENALISED = "The fit is penalised: these p-values and intervals are not classical ones."
 _UNIDENTIFIED = "NaN marks a coefficient that the data do not identify."

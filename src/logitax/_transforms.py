@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Bool
 
 T = TypeVar("T")
@@ -116,9 +117,11 @@ def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
     if not mesh.explicit_axes:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=jax.P())
-        return automatic(*args)
+        result: Any = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=jax.P()
+        )(*args)
+    return result
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))

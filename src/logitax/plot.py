@@ -55,10 +55,9 @@ def path(path: Path, *, feature_names: Sequence[Any] | None = None, ax: Axes | N
     largest = np.argsort(-peaks)[: np.count_nonzero(peaks)]
     named, others = largest[:_MOST_NAMED_LINES], largest[_MOST_NAMED_LINES:]
     ax.axhline(0, color="black", linewidth=0.5)
-    if len(others):
-        ax.plot(lambdas, weights[:, others], color="0.8", linewidth=0.8)
+    grey = ax.plot(lambdas, weights[:, others], color="0.8", linewidth=0.8, label="others")
     lines = [ax.plot(lambdas, weights[:, j], label=names[j])[0] for j in named]
-    _legend(ax, lines)
+    _legend(ax, lines + grey[:1])
     _penalty_axis(ax, lambdas)
     ax.set_ylabel("weight")
     return ax

@@ -182,9 +182,9 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
     def _fit_options(self) -> dict[str, Any]:
         check_scalar(self.epochs, "epochs", numbers.Integral, min_val=0)
         for name, most in ("lmbd", np.inf), ("lr", np.inf), ("tolerance", np.inf), ("l1_ratio", 1):
-            value = getattr(self, name)
+            value: Any = getattr(self, name)
             if value is not None or name == "lmbd":
-                check_scalar(value, name, numbers.Real, min_val=0, max_val=most)
+                value = check_scalar(value, name, numbers.Real, min_val=0, max_val=most)
                 if not np.isfinite(value):
                     raise ValueError(f"`{name}` must be finite, not {value}.")
         if self.multi_class not in ("multinomial", "ovr"):

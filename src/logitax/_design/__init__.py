@@ -9,9 +9,20 @@ from .._arrays import Features, SparseMatrix
 from .._transforms import AxisName
 from .base import Block, Design, Frame, square
 from .dense import Dense, dense_frame
+from .plain import finite_features, linear
 from .sparse import Sparse, sparse_frame
 
-__all__ = ["Block", "Design", "Frame", "choose_frame", "make_design", "shared_support", "square"]
+__all__ = [
+    "Block",
+    "Design",
+    "Frame",
+    "choose_frame",
+    "finite_features",
+    "linear",
+    "make_design",
+    "shared_support",
+    "square",
+]
 
 
 def choose_frame(
@@ -34,13 +45,15 @@ def make_design(X: Features, frame: Frame, axis_name: AxisName, *, blocked: bool
 
 
 def shared_support(X: Features, sample_weight: Float[Array, " n"] | None) -> Array | None:
-    """The rows with weight in any of the `vmap` lanes that share this X.
+    """The rows with weight in any of the valid `vmap` lanes that share this X.
 
     A frame chosen from them is shared too, which saves each lane its own copy of X.
     """
     if sample_weight is None:
         return None
-    return _union_over_lanes(lax.stop_gradient(jax.tree.leaves(X)[0]), sample_weight > 0)
+    return _union_over_lanes(
+        lax.stop_gradient(jax.tree.leaves(X)[0]), (sample_weight > 0) & (sample_weight >= 0).all()
+    )
 
 
 @jax.custom_batching.custom_vmap

@@ -93,6 +93,12 @@ def power_of_two_near(size: Array) -> Array:
     return jnp.ldexp(jnp.ones_like(size), jnp.clip(exponent - 1, -60, 60))
 
 
+def bounded(x: Array) -> Array:
+    """Small enough that logits stay finite, for the same reason as in `square`."""
+    limit = float(jnp.finfo(x.dtype).max) ** 0.8
+    return jnp.clip(x, -limit, limit)
+
+
 def square(x: Array) -> Array:
     """Finite, so that a zero weight still removes a row of enormous values."""
     return jnp.minimum(x * x, jnp.finfo(x.dtype).max / 4)

@@ -1,7 +1,7 @@
 """Dense features, read in blocks of rows.
 
 A block stays in cache between the products that use it, bounds the memory of a vmapped Hessian,
-and keeps float32 sums accurate over millions of rows. X itself is never copied.
+and keeps float32 sums accurate over millions of rows.
 """
 
 import math
@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._transforms import AxisName, contract, mesh_of, psum
-from .base import Block, Design, Frame, Sums, power_of_two_near, square
+from .base import Block, Design, Frame, Sums, bounded, power_of_two_near, square
 
 _SAMPLED_ROWS = 27  # Three rounds of medians of three.
 
@@ -178,12 +178,11 @@ def dense_frame(
         return jnp.where(jnp.isfinite(most), most, 0)
 
     middle = largest(_median_of_medians(sample))
-    thirds = (
-        jnp.abs(sample - middle).reshape(len(shards), 3, _SAMPLED_ROWS // 3, len(middle)).max(2)
-    )
-    spread = largest(_median_of_medians(thirds))
-    spread = jnp.where(spread > 0, spread, largest(thirds.max(1)))
-    shifted = center & (jnp.abs(middle) > spread / 2)  # The others convert back without rounding.
+    thirds = jnp.abs(sample - middle).reshape(len(shards), 3, _SAMPLED_ROWS // 3, len(middle))
+    farthest, spread = largest(thirds.max((1, 2))), largest(_median_of_medians(thirds.max(2)))
+    spread = jnp.where(spread > 0, spread, farthest)
+    # Shifting a column that comes near zero gains nothing, and rounds away its small values.
+    shifted = center & (farthest < 0.9 * jnp.abs(middle))
     size = jnp.where(shifted & (spread > 0), spread, spread + jnp.abs(middle))
     return Frame(jnp.where(shifted, middle, 0), power_of_two_near(size))
 
@@ -203,7 +202,7 @@ def _preferred_block_rows(d: int) -> int:
 
 def _block(X: Float[Array, "... rows d"], frame: Frame) -> DenseBlock:
     d, finite = X.shape[-1], jnp.isfinite(X)
-    matrix = jnp.where(finite, (X - frame.center[:d]) * (1 / frame.scale[:d]), 0)
+    matrix = jnp.where(finite, bounded((X - frame.center[:d]) * (1 / frame.scale[:d])), 0)
     ones = [(0, 0)] * (X.ndim - 1) + [(0, len(frame.scale) - d)]
     return DenseBlock(jnp.pad(matrix, ones, constant_values=1), jnp.isnan((X - X).sum(-1)))
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import SparseMatrix
 from .._transforms import AxisName, psum
-from .base import Block, Design, Frame, Sums, power_of_two_near, square
+from .base import Block, Design, Frame, Sums, bounded, power_of_two_near, square
 
 
 class Tiles(NamedTuple):
@@ -69,7 +69,7 @@ class Sparse(Design):
 
     def __init__(self, X: SparseMatrix, frame: Frame, axis_name: AxisName):
         (n, d), finite = X.shape, jnp.isfinite(X.values)
-        values = jnp.where(finite, X.values, 0) / frame.scale[X.columns]
+        values = bounded(jnp.where(finite, X.values, 0) / frame.scale[X.columns])
         by_row, by_column = X.orders or (jnp.argsort(X.rows), jnp.argsort(X.columns))
         self.block = SparseBlock(
             _tile(values, X.rows, X.columns, by_row, n),

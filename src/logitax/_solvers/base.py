@@ -33,8 +33,8 @@ class Step(NamedTuple):
 
 class Solver(eqx.Module):
     # Whether it uses curvature. Those that do not start from zeros and get more steps.
-    second_order: eqx.AbstractClassVar[bool]
-    handles_l1: eqx.AbstractClassVar[bool]
+    second_order: ClassVar[bool] = True
+    handles_l1: ClassVar[bool] = False
     starts_with_newton: ClassVar[bool] = False
 
     def forms_hessian(self, objective: Objective) -> bool:

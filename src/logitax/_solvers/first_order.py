@@ -52,7 +52,6 @@ class Optax(Solver):
 
     transformation: optax.GradientTransformation = eqx.field(static=True)
     second_order: ClassVar[bool] = False
-    handles_l1: ClassVar[bool] = False
 
     def init(self, objective: Objective, survey: Survey, start: Point) -> Any:
         model: Any = objective.to_model(start.theta)

@@ -2,7 +2,6 @@
 
 from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -17,7 +16,6 @@ _NEWTON_PATIENCE = 4
 
 
 class _AbstractNewton(Solver):
-    second_order: ClassVar[bool] = True
     handles_l1: ClassVar[bool] = True
     starts_with_newton: ClassVar[bool] = True
 
@@ -60,13 +58,9 @@ class _HybridState(NamedTuple):
 class Hybrid(Solver):
     """The default: L-BFGS while it goes well, and Newton from the first examination on."""
 
-    second_order: ClassVar[bool] = True
-    handles_l1: ClassVar[bool] = False
-    memory: int = eqx.field(static=True, default=10)
-
     def init(self, objective: Objective, survey: Survey, start: Point) -> _HybridState:
         search = begin_search(objective, survey, start)
-        return _HybridState(Pairs.none(start, self.memory), search, jnp.int32(0), jnp.bool_(False))
+        return _HybridState(Pairs.none(start, 10), search, jnp.int32(0), jnp.bool_(False))
 
     def step(
         self,

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Pairs(NamedTuple):
     duals: Float[Array, "memory size"]
     changes: Float[Array, "memory size"]
     products: Float[Array, " memory"]
-    count: Int[Array, ""]
+    learned: Int[Array, ""]
 
     @staticmethod
     def none(start: Point, memory: int) -> "Pairs":
@@ -62,13 +62,13 @@ class Pairs(NamedTuple):
         step, change, product, usable = _secant(old, new)
         dual = jnp.where(usable, step / product, 0)
         change = jnp.where(usable, change, 0)
-        slot = usable & (jnp.arange(len(self.products)) == self.count % len(self.products))
+        slot = usable & (jnp.arange(len(self.products)) == self.learned % len(self.products))
         duals = self.duals - _rows_times(self.duals, change)[:, None] * dual
         return Pairs(
             jnp.where(slot[:, None], dual, duals),
             jnp.where(slot[:, None], change, self.changes),
             jnp.where(slot, product, self.products),
-            self.count + usable,
+            self.learned + usable,
         )
 
 
@@ -92,9 +92,6 @@ class Inverse(NamedTuple):
 
 
 class _AbstractQuasiNewton(Solver):
-    second_order: ClassVar[bool] = True
-    handles_l1: ClassVar[bool] = False
-
     @abc.abstractmethod
     def _empty_memory(self, objective: Objective, survey: Survey, start: Point) -> Pairs | Inverse:
         pass
