@@ -4,6 +4,9 @@ import jax
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, and starve the other worker.
+if jax.__version_info__[:2] == (0, 10):  # This version's newer code generator is twice as slow.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 4)
 
 

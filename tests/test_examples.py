@@ -19,13 +19,22 @@ OUTCOMES = {
     "equinox_layer": lambda v: v["value"] < 0.1,
     "nnx_layer": lambda v: v["value"] < 0.1,
     "linear_probe": lambda v: v["accuracy"].max() > 0.95 and v["converged"].all(),
-    "sparse_text": lambda v: v["auc"] > 0.7,
+    "sparse_text": lambda v: v["auc"] > 0.85,
     "titanic": lambda v: v["accuracy"] > 0.7,
     "tune_penalties": lambda v: v["losses"][-1] < 0.7 * v["losses"][0],
 }
 
 
-@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+SLOW = {"breast_cancer", "inference", "lasso_path", "linear_probe", "sparse_text", "titanic"}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW))
+        for path in sorted(EXAMPLES.glob("*.py"))
+    ],
+)
 def test_example(script, tmp_path, monkeypatch):
     if script.stem == "nnx_layer":  # Flax reaches into JAX, and can lag its newest release.
         pytest.importorskip("flax.nnx", exc_type=ImportError)

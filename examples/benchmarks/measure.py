@@ -22,9 +22,9 @@ def timed(function, *args):
 
 
 def best_time(function, *args):
-    """The best of at least three runs, and of as many as fit in two seconds."""
+    """The best of as many runs as begin within two seconds."""
     times = []
-    while len(times) < 3 or sum(times) < 2:
+    while sum(times) < 2:
         times.append(timed(function, *args)[0])
     return min(times)
 
@@ -89,6 +89,7 @@ def ours(file):
     seconds, megabytes = best_time(lambda: jax.block_until_ready(fit(*data))), peak_megabytes()
     gap = (objectives(work, result.model.weights, result.model.bias) / best - 1).max()
     assert result.converged.all() and gap <= ACCURACY, f"logitax is inaccurate: {gap}"
+    jax.block_until_ready(plain(*on_host))  # This compiles too.
     from_numpy = best_time(lambda: jax.block_until_ready(plain(*on_host)))
     steps = float(result.steps.mean())
     return dict(
@@ -110,7 +111,9 @@ def peer(name, file, limit):
     few = work._replace(X=work.X[:100], y=work.y[:100]) if work.X.ndim == 3 else None
     fit_few, first = few and PEERS[name](few), None
     for tol in 10 ** -np.arange(1, 10, 0.5):
-        signal.setitimer(signal.ITIMER_REAL, float(limit) + (5 if first is None else 0))
+        signal.setitimer(
+            signal.ITIMER_REAL, float(limit) + (5 if first is None and "optax" in name else 0)
+        )
         if few and not (objectives(few, *fit_few(tol)) / best[:100] - 1).max() <= ACCURACY:
             continue
         seconds, coefficients = timed(fit, tol)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from pathlib import Path
 from peers import PEERS
 from workloads import WORKLOADS
 
-HEADER = "| workload | logitax | fastest peer | ratio | first call | from NumPy | memory | steps |"
+HEADER = """\
+| workload | logitax | fastest peer | ratio | scikit-learn | ratio | first call | from NumPy | memory | steps |
+|---|---|---|---|---|---|---|---|---|---|"""  # noqa: E501
 
 
 def measure(*arguments, python=sys.executable):
@@ -40,24 +43,33 @@ def compare(name, options):
     return results
 
 
-def fastest_peer(results):
-    finished = {
-        peer: r["seconds"] for peer, r in results.items() if peer != "logitax" and "seconds" in r
-    }
+def fastest_peer(results, prefix=""):
+    peers = [
+        peer for peer in PEERS if peer.startswith(prefix) and "seconds" in results.get(peer, {})
+    ]
+    finished = {peer: results[peer]["seconds"] for peer in peers}
     return min(finished.items(), key=lambda item: item[1], default=("none", float("nan")))
 
 
 def duration(seconds):
+    if math.isnan(seconds):
+        return "none"
     return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
 
+def times(ratio):
+    return "" if math.isnan(ratio) else f"{ratio:.2g}x" if ratio < 99 else f"{ratio:.0f}x"
+
+
 def print_table(everything):
-    print(HEADER + "\n" + "|---" * 8 + "|")
+    print(HEADER)
     for name, results in everything.items():
         ours, (peer, seconds) = results["logitax"], fastest_peer(results)
+        sklearn = fastest_peer(results, "scikit-learn")[1]
         print(
             f"| {name} | {duration(ours['seconds'])} | {peer}, {duration(seconds)} "
-            f"| {seconds / ours['seconds']:.2g}x | {duration(ours['first'])} "
+            f"| {times(seconds / ours['seconds'])} | {duration(sklearn)} "
+            f"| {times(sklearn / ours['seconds'])} | {duration(ours['first'])} "
             f"| {duration(ours['numpy'])} | {ours['megabytes']:.0f} MB | {ours['steps']:.0f} |"
         )
     missing = {p for rs in everything.values() for p, r in rs.items() if r.get("note") == "missing"}
@@ -71,7 +83,7 @@ def draw(everything, file):
     figure, ax = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
     colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
     bars = ax.barh(list(everything), [ratio - 1 for ratio in ratios], left=1, color=colours)
-    ax.bar_label(bars, [f"{ratio:.2g}x" for ratio in ratios], padding=3)
+    ax.bar_label(bars, [times(ratio) for ratio in ratios], padding=3)
     ax.axvline(1, color="black", linewidth=0.8)
     ax.set(xscale="log", xlabel="the fastest peer's time over logitax's")
     ax.set_xlim(min(*ratios, 1) / 2, max(ratios) * 2)

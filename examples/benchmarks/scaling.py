@@ -14,6 +14,7 @@ import logitax as lgx
 
 
 def seconds_of(function, *args):
+    jax.block_until_ready(function(*args))
     return best_time(lambda: jax.block_until_ready(function(*args)))
 
 

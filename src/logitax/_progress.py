@@ -1,9 +1,9 @@
 """A tqdm bar that a compiled loop moves."""
 
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
@@ -26,11 +26,13 @@ class ProgressBar:
 
     def report(self, count: Int[Array, ""], running: Bool[Array, ""]) -> None:
         axes = jax.sharding.get_abstract_mesh().manual_axes
-        is_first_device = lax.axis_index(axes) == 0 if axes else jnp.bool_(True)
-        count, running = max_over_lanes(count), max_over_lanes(running)
-        lax.cond(
-            is_first_device, lambda: jax.debug.callback(self._show, count, running), lambda: None
+        show = functools.partial(
+            jax.debug.callback, self._show, max_over_lanes(count), max_over_lanes(running)
         )
+        if axes:
+            lax.cond(lax.axis_index(axes) == 0, show, lambda: None)
+        else:
+            show()
 
     def _show(self, count: Array, running: Array) -> None:
         if self._bar is None:
