@@ -197,12 +197,15 @@ class Softmax(Likelihood):
         return self.probabilities(z) - self.targets(y)
 
     def terms(self, z: Logits, y: Array) -> Terms:
-        # The likeliest class is kept apart, so that nothing cancels when it nears certainty.
+        # A nearly certain class is kept apart, so that nothing cancels. It is not found by
+        # equality with the maximum, since XLA may round two copies of `z` differently.
         y, behind = self.targets(y), z.max(0) - z
-        odds, top = jnp.exp(-behind), behind == 0
-        rest = jnp.where(top, 0, odds).sum(0) + (top.sum(0, dtype=z.dtype) - 1)
+        odds = jnp.exp(-behind)
+        total = odds.sum(0)
+        certain = total < 1.01
+        rest = jnp.where(certain, jnp.where(odds > 0.5, 0, odds).sum(0), total - 1)
         p = odds / (1 + rest)
-        not_p = jnp.where(top, rest / (1 + rest), 1 - p)
+        not_p = jnp.where(certain & (odds > 0.5), rest / (1 + rest), 1 - p)
         return Terms((y * behind).sum(0) + jnp.log1p(rest), p * (1 - y) - not_p * y, p * not_p)
 
     def curvature(self, z: Logits) -> Logits:

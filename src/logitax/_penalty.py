@@ -21,10 +21,12 @@ class Penalty(NamedTuple):
         return each.sum()
 
     def l1_change(self, theta: Theta, step: Theta) -> Float[Array, ""] | float:
-        """How much the L1 term grows along `step`, summed last so that a small change survives."""
+        """How much the L1 term grows along `step`, exactly even for a step near rounding."""
         if self.l1 is None:
             return 0.0
-        return (self.l1 * (jnp.abs(theta + step) - jnp.abs(theta))).sum()
+        sign, moved = jnp.sign(theta), theta + step
+        growth = jnp.where(jnp.sign(moved) == sign, sign * step, jnp.abs(moved) - jnp.abs(theta))
+        return (self.l1 * growth).sum()
 
     def subgradient(self, theta: Theta, smooth_gradient: Theta) -> Theta:
         """The shortest subgradient of the objective: zero at the optimum."""
