@@ -6,8 +6,8 @@ import optax
 
 from .base import NewtonOffer, Solver, Step
 from .first_order import GradientDescent, Optax
-from .newton import AnySizeNewton, Hybrid, Newton
-from .quasi_newton import BFGS, LBFGS
+from .newton import AnySizeNewton, Newton
+from .quasi_newton import BFGS, LBFGS, Hybrid
 
 __all__ = [
     "BFGS",

@@ -1,23 +1,22 @@
-"""BFGS and L-BFGS. Both correct the preconditioner, so the columns' scales do not matter."""
+"""BFGS, L-BFGS and the default solver. All correct the preconditioner, so scales do not matter."""
 
 import abc
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._hessian import check_matrix_size
+from .._hessian import check_matrix_size, matrix_is_affordable
 from .._objective import Objective, Point
 from .._penalty import Theta
 from .._preconditioner import assuming_even_curvature
 from .._survey import Survey
-from .._transforms import contract
+from .._transforms import contract, select
 from .base import NewtonOffer, Solver, Step
 from .line_search import Search, begin_search, try_step
-
-PATIENCE = 40  # Trials without progress. These methods often pause while they learn.
+from .newton import NEWTON_PATIENCE
 
 _rows_times = functools.partial(contract, "ij,j->i")
 _combine = functools.partial(contract, "i,ij->j")
@@ -91,29 +90,57 @@ class Inverse(NamedTuple):
         return Inverse(self.matrix + jnp.where(usable, update, 0))
 
 
+class _State(NamedTuple):
+    memory: Pairs | Inverse
+    search: Search
+    trials: Int[Array, ""]
+    wants_newton: Bool[Array, ""]
+    switched: Bool[Array, ""]  # To Newton's steps, for good.
+
+
 class _AbstractQuasiNewton(Solver):
+    """Rounding can ruin the memory, so Newton's steps finish a fit that stops making progress."""
+
+    takes_every_offer: ClassVar[bool] = False
+
     @abc.abstractmethod
     def _empty_memory(self, objective: Objective, survey: Survey, start: Point) -> Pairs | Inverse:
         pass
 
-    def init(
-        self, objective: Objective, survey: Survey, start: Point
-    ) -> tuple[Pairs | Inverse, Search]:
-        return self._empty_memory(objective, survey, start), begin_search(objective, survey, start)
+    def _gives_up(self, objective: Objective, trials: Array, idle: Array, gap: Array) -> Array:
+        return idle >= 40  # These methods often pause while they learn.
+
+    def init(self, objective: Objective, survey: Survey, start: Point) -> _State:
+        memory, no = self._empty_memory(objective, survey, start), jnp.bool_(False)
+        return _State(memory, begin_search(objective, survey, start), jnp.int32(0), no, no)
 
     def step(
-        self,
-        objective: Objective,
-        survey: Survey,
-        point: Point,
-        newton: NewtonOffer,
-        state: tuple[Pairs | Inverse, Search],
+        self, objective: Objective, survey: Survey, point: Point, newton: NewtonOffer, state: _State
     ) -> Step:
-        memory, search = state
-        direction, estimate = memory.direction(objective, survey, point)
+        accepts = newton.available & (self.takes_every_offer | state.wants_newton)
+        own = state.memory.direction(objective, survey, point)
+        direction, estimate = select(accepts, (newton.direction, newton.gap), own)
+        search = state.search.afresh(accepts & ~state.switched)
         new, moved, search = try_step(objective, survey, point, direction, estimate, search)
-        state = memory.learn(point, new), search
-        return Step(new, state, moved, estimate, jnp.bool_(False), search.idle >= PATIENCE)
+
+        switched, trials = state.switched | accepts, state.trials + 1
+        wants = switched | self._gives_up(objective, trials, search.idle, estimate / point.value)
+        state = _State(state.memory.learn(point, new), search, trials, wants, switched)
+        return Step(new, state, moved, estimate, wants, switched & (search.idle >= NEWTON_PATIENCE))
+
+
+class Hybrid(_AbstractQuasiNewton):
+    """The default: L-BFGS while it goes well, and Newton from the first examination on."""
+
+    takes_every_offer: ClassVar[bool] = True
+
+    def _empty_memory(self, objective: Objective, survey: Survey, start: Point) -> Pairs:
+        return Pairs.none(start, 10)
+
+    def _gives_up(self, objective: Objective, trials: Array, idle: Array, gap: Array) -> Array:
+        if matrix_is_affordable(objective):  # One Newton step then takes float64 to its last digit.
+            return (idle >= 10) | (trials > 60) | (gap < 1e-13)
+        return (idle >= 10) | (trials > 300)
 
 
 class LBFGS(_AbstractQuasiNewton):
