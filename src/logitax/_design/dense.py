@@ -202,7 +202,9 @@ def _preferred_block_rows(d: int) -> int:
 
 def _block(X: Float[Array, "... rows d"], frame: Frame) -> DenseBlock:
     d, finite = X.shape[-1], jnp.isfinite(X)
-    matrix = jnp.where(finite, bounded((X - frame.center[:d]) * (1 / frame.scale[:d])), 0)
+    # XLA evaluates a quotient once. Given the centre itself, it would find it anew for each entry.
+    factor, shift = 1 / frame.scale[:d], frame.center[:d] / frame.scale[:d]
+    matrix = jnp.where(finite, bounded(X * factor - shift), 0)
     ones = [(0, 0)] * (X.ndim - 1) + [(0, len(frame.scale) - d)]
     return DenseBlock(jnp.pad(matrix, ones, constant_values=1), jnp.isnan((X - X).sum(-1)))
 
