@@ -20,6 +20,7 @@ from ._solvers import Solver
 from ._stopping import EarlyStopping
 from ._survey import Survey, prepare
 from ._transforms import is_traced, with_automatic_sharding
+from ._working_set import wants_working_sets, with_working_sets
 
 
 def fit(
@@ -115,11 +116,24 @@ def starting_point(
 
 
 def solve(
-    problem: Problem, objective: Objective, survey: Survey, start: Point, options: Options
-) -> tuple[FitResult, Theta]:
-    """One fit on prepared data, and its coefficients as a start for another."""
+    problem: Problem,
+    objective: Objective,
+    survey: Survey,
+    start: Point,
+    options: Options,
+    guess: Theta | None = None,
+) -> tuple[FitResult, Point]:
+    """One fit on prepared data, and its end as a start for another.
+
+    A `guess` at the solution has not been evaluated, and is zero wherever `start` is.
+    """
     valid = survey.valid & problem.penalty()[1] & jnp.isfinite(start.theta).all()
-    outcome = minimise(objective, survey, start, lax.stop_gradient(options), valid)
+    settings = lax.stop_gradient(options)
+    if wants_working_sets(objective, options):  # On a few columns, a guess costs next to nothing.
+        settings = with_working_sets(settings, start.theta if guess is None else guess)
+    elif guess is not None:
+        start = objective.evaluate(guess)
+    outcome = minimise(objective, survey, start, settings, valid)
     point, status, steps, optimality, history = lax.stop_gradient(outcome)
 
     if options.early_stopping is None:
@@ -134,4 +148,4 @@ def solve(
         bias = problem.likelihood.balance(coefficients[..., -1])
         coefficients = coefficients.at[..., -1].set(bias)
     result = FitResult(objective.unpack(coefficients), status, steps, value, optimality, history)
-    return void_if(status == Status.INVALID_INPUT.value, result), point.theta
+    return void_if(status == Status.INVALID_INPUT.value, result), point

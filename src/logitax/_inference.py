@@ -255,8 +255,10 @@ def _leave_one_out(problem: Problem, model: Any) -> tuple[Array, Array]:
         z = rows.logits(block, theta)
         influence = rows.weight * square(block.times(whitener)).sum(0)
         rest = 1 - influence * likelihood.curvature(z)  # One minus the leverage.
-        known = (rest > 100 * factor.jitter) & ~block.broken
+        known = rest > 100 * factor.jitter
         step = influence * likelihood.residual(z, rows.y) / jnp.where(known, rest, 1)
         return (), jnp.where(known & valid, z + step, jnp.nan)
 
-    return objective.design.restore(objective.design.scan(visit, objective.rows)[1]), valid
+    design = objective.design
+    logits = design.restore(design.scan(visit, objective.rows)[1])
+    return jnp.where(design.broken_rows(), jnp.nan, logits), valid

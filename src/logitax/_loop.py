@@ -8,12 +8,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ._certificate import (
     Examination,
+    examine,
     may_separate,
     not_examined,
     penalty_bound,
     rounding_gap,
 )
-from ._hessian import matrix_is_affordable
 from ._objective import Objective, Point
 from ._problem import is_nonnegative
 from ._progress import ProgressBar
@@ -21,8 +21,7 @@ from ._result import Status
 from ._solvers import GradientDescent, NewtonOffer, Solver
 from ._stopping import EarlyStopping
 from ._survey import Survey
-from ._transforms import AxisName, select, while_loop
-from ._working_set import examine_where_due
+from ._transforms import AxisName, select, when, while_loop
 
 _RUNNING = -1
 
@@ -78,7 +77,8 @@ def minimise(
 
     def turn(state: _State) -> _State:
         state = loop.examine_if_due(state)
-        state = loop.rewind_to_favourite(loop.step(state))
+        state = when(state.status == _RUNNING, lambda: loop.step(state), state)
+        state = loop.rewind_to_favourite(state)
         if bar is not None:
             bar.report(state.steps, state.status == _RUNNING)
         return state
@@ -90,13 +90,14 @@ def minimise(
 class _Loop:
     def __init__(self, objective: Objective, survey: Survey, options: Options):
         self.objective, self.survey, self.options = objective, survey, options
+        self.forms_hessian = options.solver.forms_hessian(objective)
         single = survey.means.dtype == jnp.float32
         # `tol` decides the status. By default fast solvers aim lower, for their coefficients' sake.
         tol = (5e-7 if single else 5e-13) if options.tol is None else options.tol
         self.tol = self.aim = jnp.asarray(tol, survey.means.dtype)
         self.polishes = options.tol is None and options.solver.second_order
         if self.polishes:
-            self.aim = 2e-8 if single else 1e-24 if matrix_is_affordable(objective) else 1e-18
+            self.aim = 2e-8 if single else 1e-24 if self.forms_hessian else 1e-18
 
     def begin(self, point: Point, valid: Array) -> _State:
         objective, options = self.objective, self.options
@@ -141,8 +142,9 @@ class _Loop:
         worthwhile |= self.options.solver.second_order & s.examination.escaping
         due = running & ~s.examined & (ending | s.wants_newton | worthwhile)
 
-        forms_hessian = self.options.solver.forms_hessian(objective)
-        exam = examine_where_due(objective, survey, s.point, forms_hessian, due, s.examination)
+        exam = when(
+            due, lambda: examine(objective, survey, s.point, self.forms_hessian, due), s.examination
+        )
         examined = s.examined | due
         needed = jnp.clip(self.aim * value / exam.gap, 0.1, 0.7)
         s = s._replace(
@@ -164,9 +166,10 @@ class _Loop:
 
     def step(self, s: _State) -> _State:
         objective, survey, options = self.objective, self.survey, self.options
-        offer = NewtonOffer(s.examined, s.examination.direction, s.examination.gap)
-        step = options.solver.step(objective, survey, s.point, offer, s.solver)
         running = s.status == _RUNNING
+        # A finished lane is offered a step too, so that it does not work one out at others' cost.
+        offer = NewtonOffer(s.examined | ~running, s.examination.direction, s.examination.gap)
+        step = options.solver.step(objective, survey, s.point, offer, s.solver)
         finite = jnp.isfinite(step.point.value) & jnp.isfinite(step.point.theta).all()
         moved = running & step.moved & finite
         point, steps = select(moved, step.point, s.point), s.steps + moved
@@ -179,6 +182,8 @@ class _Loop:
             stopping, fired = select(moved, stopping, s.stopping), moved & fired
 
         bound = jnp.where(moved, penalty_bound(objective, survey, point), s.bound)
+        if step.bound is not None:
+            bound = jnp.fmin(bound, step.bound)
         s = s._replace(
             point=point,
             steps=steps,
@@ -196,7 +201,7 @@ class _Loop:
                 (step.stuck, Status.STALLED),
             ),
         )
-        done = moved & self._is_proven(s) & self._is_polished(s) & ~survey.lacks_class
+        done = finite & self._is_proven(s) & self._is_polished(s) & ~survey.lacks_class
         return s._replace(status=_first_of((~running, s.status), (done, Status.CONVERGED)))
 
     def rewind_to_favourite(self, s: _State) -> _State:

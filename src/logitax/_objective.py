@@ -37,6 +37,12 @@ class Point(NamedTuple):
     # Each column's sum with that curvature as the weight, if the likelihood makes it worthwhile.
     moments: Theta | None
 
+    def without_penalty(self, penalty: Penalty) -> "Point":
+        return self._replace(
+            value=self.value - penalty.value(self.theta),
+            gradient=self.gradient - penalty.l2 * self.theta,
+        )
+
     def with_penalty(self, penalty: Penalty) -> "Point":
         return self._replace(
             value=self.value + penalty.value(self.theta),
@@ -130,7 +136,8 @@ def make_objective(
     problem: Problem, frame: Frame, axis_name: AxisName, *, blocked: bool = True
 ) -> tuple[Objective, Bool[Array, ""]]:
     """The objective, and whether the labels, weights and offsets were valid."""
-    design = make_design(problem.X, frame, axis_name, blocked=blocked)
+    has_l1 = problem.l1 is not None
+    design = make_design(problem.X, frame, axis_name, blocked=blocked, may_narrow=has_l1)
     y, weight, offset, valid = problem.rows(axis_name)
     rows = Rows(
         design.arrange(y),

@@ -17,7 +17,7 @@ from ._fit import solve, starting_point
 from ._inputs import read_arguments, report
 from ._loop import Options
 from ._model import Model
-from ._objective import Objective
+from ._objective import Objective, Point
 from ._penalty import Theta
 from ._problem import Problem, as_count
 from ._progress import ProgressBar
@@ -147,7 +147,7 @@ def _compiled_path(request: Request) -> Path:
 class _Trail(NamedTuple):
     """The last two solutions, and the logarithms of their penalties."""
 
-    theta: Theta
+    point: Point  # Without its penalty.
     position: Float[Array, ""]
     earlier_theta: Theta
     earlier_position: Float[Array, ""]
@@ -156,8 +156,9 @@ class _Trail(NamedTuple):
         """Carry on in a straight line, if it is not far. No weight changes its sign."""
         ahead = (position - self.position) / (self.position - self.earlier_position)
         ahead = jnp.where((self.position - position < 1) & (jnp.abs(ahead) < 2), ahead, 0)
-        theta = self.theta + ahead * (self.theta - self.earlier_theta)
-        return jnp.where((self.theta == 0) | (jnp.sign(theta) * self.theta < 0), 0, theta)
+        last = self.point.theta
+        theta = last + ahead * (last - self.earlier_theta)
+        return jnp.where((last == 0) | (jnp.sign(theta) * last < 0), 0, theta)
 
 
 def walk(
@@ -171,7 +172,7 @@ def walk(
 ) -> Any:
     """Fit from the strongest penalty down; stack `keep` of each result in the grid's order."""
     problem, init, options, grid = request
-    first = starting_point(objective, survey, init, options).theta
+    first = starting_point(objective, survey, init, options).without_penalty(objective.penalty)
     # Where a fit stops short of its optimum by design, its start would change the answer.
     warm = options.solver.second_order and options.early_stopping is None
 
@@ -180,19 +181,21 @@ def walk(
         penalised = grid.apply(problem, strength)
         this_objective = objective.with_penalty_of(lax.stop_gradient(penalised))
         position = jnp.log(lax.stop_gradient(strength))
-        start = this_objective.evaluate(trail.predict(position))
-        result, theta = solve(penalised, this_objective, survey, start, options)
+        start, guess = trail.point.with_penalty(this_objective.penalty), trail.predict(position)
+        result, end = solve(penalised, this_objective, survey, start, options, guess)
         if bar is not None:
             bar.report(fits_before + count, fits_before + count < bar.total)
         followed = warm & (result.status <= Status.STALLED.value)
-        return select(followed, _Trail(theta, position, *trail[:2]), trail), keep(result)
+        end = end.without_penalty(this_objective.penalty)
+        longer = _Trail(end, position, trail.point.theta, trail.position)
+        return select(followed, longer, trail), keep(result)
 
-    nowhere = jnp.full((), jnp.inf, first.dtype)
+    nowhere = jnp.full((), jnp.inf, first.value.dtype)
     order = jnp.argsort(-lambdas)
     items = lambdas[order], jnp.arange(1, grid.size + 1)
     kept = scan(
         fit_next,
-        _Trail(first, nowhere, first, nowhere),
+        _Trail(first, nowhere, first.theta, nowhere),
         items,
         objective.penalty,
         grid,
@@ -213,8 +216,8 @@ def choose_lambdas(request: Request, objective: Objective, survey: Survey) -> Fl
     else:
         gradient = survey.null.gradient
         if problem.offset is not None or grid.factor.ndim:
-            theta = _fit_unpenalised_part(problem, objective, survey, options, grid.factor)
-            gradient = objective.evaluate(theta).gradient
+            unpenalised = _fit_unpenalised_part(problem, objective, survey, options, grid.factor)
+            gradient = unpenalised.gradient
         slope = jnp.abs(gradient) * scale
         # The margin keeps rounding from waking a weight. Near ridge, this follows glmnet.
         ratio = jnp.maximum(grid.l1_ratio, 1e-3)
@@ -238,7 +241,7 @@ def _ridge_range(objective: Objective, survey: Survey, factor: Array) -> tuple[A
 
 def _fit_unpenalised_part(
     problem: Problem, objective: Objective, survey: Survey, options: Options, factor: Array
-) -> Theta:
+) -> Point:
     """The fit in which every penalised weight is zero."""
     pinned = problem.with_penalty(problem.l2, jnp.where(factor > 0, 1e25, 0).astype(factor.dtype))
     exact = dataclasses.replace(

@@ -12,9 +12,7 @@ from jaxtyping import Array, Bool, Float
 from ._design import Block, choose_frame, shared_support
 from ._objective import Objective, Point, Rows, add_to_last, make_objective
 from ._problem import Problem
-from ._transforms import AxisName, lane_by_lane
-
-_MOST_CORRELATED_COLUMNS = 1024  # Past this, the eigendecomposition costs more than it saves.
+from ._transforms import AxisName, lane_by_lane, psum
 
 
 class Correlation(NamedTuple):
@@ -43,31 +41,39 @@ def prepare(problem: Problem, axis_name: AxisName) -> tuple[Objective, Survey]:
     objective, valid = make_objective(problem, frame, axis_name)
     design, likelihood = objective.design, objective.likelihood
 
-    def tally(_: Block, rows: Rows) -> tuple[Array, Array, Array | None]:
-        offset = None if rows.offset is None else (rows.weight * rows.offset).sum(-1)
-        return likelihood.shares(rows.y, rows.weight), (rows.weight * rows.weight).sum(), offset
+    def tally(_: Block, part: tuple[Rows, Array]) -> tuple[Array, Array, Array, Array | None]:
+        (y, weight, offset), broken = part
+        offset = None if offset is None else (weight * offset).sum(-1)
+        return (
+            likelihood.shares(y, weight),
+            (weight * weight).sum(),
+            (weight * broken).sum(),
+            offset,
+        )
 
-    shares, concentration, offset = design.reduce(tally, objective.rows)
+    broken = design.arrange(design.broken_rows())
+    shares, concentration, broken, offset = design.reduce(tally, (objective.rows, broken))
     missing = (shares == 0).any()
     shares = jnp.where(shares > 0, shares, 1e-7)
     bias = jnp.zeros_like(shares, shape=likelihood.shape)
     if problem.has_free_bias:
         bias = likelihood.logits_of(shares) - (0 if offset is None else likelihood.balance(offset))
 
-    def visit(block: Block, rows: Rows) -> tuple[Array, Array, Array, tuple]:
+    def visit(block: Block, rows: Rows) -> tuple[Array, Array, tuple]:
         z = bias[..., None] + (0 if rows.offset is None else rows.offset)
         return (
-            jnp.where(block.broken, rows.weight, 0).sum(),
             block.weighted_sum(rows.weight),
             block.weighted_squares(rows.weight),
             objective.loss_terms(block, rows, z),
         )
 
-    broken, means, squares, terms = design.reduce(visit, objective.rows)
+    means, squares, terms = design.reduce(visit, objective.rows)
     null = Point(add_to_last(jnp.zeros_like(terms[1]), bias), *terms)
 
     correlation = None
-    if len(means) <= _MOST_CORRELATED_COLUMNS and design.has_cheap_gram:
+    # With more columns than this, their eigendecomposition costs more than it saves.
+    most_columns = min(max(psum(problem.X.shape[0], axis_name), 128), 1024)
+    if len(means) <= most_columns and design.has_cheap_gram:
         correlation = _correlation(design.sketch(support), problem.has_free_bias)
 
     entropy = jnp.where(missing, 1, -(shares * jnp.log(shares)).sum())

@@ -1,57 +1,121 @@
-"""Examining a wide L1 problem through the few columns that are nonzero or about to be."""
+"""Solving a wide L1 problem through the few columns that are nonzero or about to be."""
+
+import dataclasses
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float, Int
 
-from ._certificate import Examination, examine
+from ._loop import Options, minimise
 from ._objective import Objective, Point
+from ._penalty import Theta
+from ._result import Status
+from ._solvers import AnySizeNewton, MatrixFreeNewton, NewtonOffer, Solver, Step
+from ._solvers.line_search import Search
 from ._survey import Survey
-from ._transforms import T, when
+from ._transforms import select
 
 
-def examine_where_due(
-    objective: Objective,
-    survey: Survey,
-    point: Point,
-    form_matrix: bool,
-    due: Bool[Array, ""],
-    previous: Examination,
-) -> Examination:
-    """`examine` where `due`, on a working set of columns if one can hold the solution."""
-    size, l1 = objective.design.working_set_size, objective.penalty.l1
-    if size is not None and l1 is not None:
-        p = len(l1)
-        held = ((point.theta != 0) | (l1 == 0)).reshape(-1, p).any(0)
-        held |= jnp.arange(p) == p - 1  # The bias.
-        fits = due & (held.sum() <= 0.9 * size)
-
-        def on_working_set() -> Examination:
-            urge = jnp.abs(point.gradient).reshape(-1, p).max(0) / l1
-            priority = jnp.where(held, jnp.inf, urge)[:-1].astype(jnp.float32)
-            columns = jnp.append(lax.top_k(priority, size - 1)[1], p - 1)
-            exam = examine(*_narrow(objective, survey, point, columns), form_matrix, fits)
-            complete = (held | (urge > 1)).sum() < size
-            return exam._replace(
-                direction=jnp.zeros_like(point.theta).at[..., columns].set(exam.direction),
-                gap_is_bound=exam.gap_is_bound & complete,
-            )
-
-        previous, due = when(fits, on_working_set, previous), due & ~fits
-    return when(due, lambda: examine(objective, survey, point, form_matrix, due), previous)
+def wants_working_sets(objective: Objective, options: Options) -> bool:
+    """They stand in for the default L1 solver if the design is wide."""
+    wide = objective.design.working_set_size is not None
+    return wide and isinstance(options.solver, AnySizeNewton)
 
 
-def _narrow(
-    objective: Objective, survey: Survey, point: Point, columns: Array
-) -> tuple[Objective, Survey, Point]:
-    def take(tree: T) -> T:
-        return jax.tree.map(lambda per_column: per_column[..., columns], tree)
+def with_working_sets(options: Options, guess: Theta) -> Options:
+    inner = Options(
+        MatrixFreeNewton(),
+        options.tol,
+        early_stopping=None,
+        max_steps=100,
+        history=False,
+        progress=False,
+        axis_name=options.axis_name,
+    )
+    return dataclasses.replace(options, solver=WorkingSets(inner, guess))
 
-    parts = objective.design.narrow(columns), take(objective.penalty)
+
+class _State(NamedTuple):
+    search: Search
+    guess: Theta  # Where the next inner loop starts.
+    gave_up: Bool[Array, ""]
+
+
+class WorkingSets(Solver):
+    """Each step runs the loop on a few columns. Where they are too few, it is a Newton step."""
+
+    inner: Options
+    guess: Theta  # At the solution. It is zero wherever the start is.
+
+    def init(self, objective: Objective, survey: Survey, start: Point) -> _State:
+        return _State(
+            self.inner.solver.init(objective, survey, start), self.guess, jnp.bool_(False)
+        )
+
+    def step(
+        self, objective: Objective, survey: Survey, point: Point, newton: NewtonOffer, state: _State
+    ) -> Step:
+        columns = _most_urgent(objective, point)
+        tried = ~newton.available & _has_room(objective, point)
+        narrow, narrow_survey = _narrow(objective, survey, columns)
+        start = narrow.evaluate(state.guess[..., columns])
+        found = minimise(narrow, narrow_survey, start, self.inner, tried)
+        target = jnp.zeros_like(point.theta).at[..., columns].set(found.point.theta)
+        direction = jnp.where(tried, target - point.theta, 0)
+        own = NewtonOffer(tried, direction, point.value - found.point.value)
+        offer = select(newton.available, newton, own)
+        step = self.inner.solver.step(objective, survey, point, offer, state.search)
+
+        # What was proven of these columns holds for all, if no other wants to leave zero.
+        rounding = 4 * jnp.finfo(target.dtype).eps * (jnp.abs(target) + jnp.abs(point.theta))
+        arrived = (jnp.abs(step.point.theta - target) <= rounding).all()
+        solved = arrived & (found.status == Status.CONVERGED.value)
+        complete = (_urge(objective, step.point).at[columns].set(0) <= 1).all()
+        bound = jnp.where(solved & complete, found.optimality * found.point.value, jnp.inf)
+
+        gave_up = state.gave_up | (tried & ~(solved & ~complete & step.moved))
+        return step._replace(
+            state=_State(step.state, step.point.theta, gave_up),
+            estimate=jnp.where(newton.available, step.estimate, bound),
+            wants_newton=gave_up | ~_has_room(objective, step.point),
+            bound=bound,
+        )
+
+
+def _has_room(objective: Objective, point: Point) -> Bool[Array, ""]:
+    return jnp.isinf(_urge(objective, point)).sum() <= 0.9 * _size(objective)
+
+
+def _most_urgent(objective: Objective, point: Point) -> Int[Array, " size"]:
+    """They end with the design's last column, which may be the bias."""
+    urge = _urge(objective, point)[:-1].astype(jnp.float32)
+    return jnp.append(lax.top_k(urge, _size(objective) - 1)[1], len(urge))
+
+
+def _size(objective: Objective) -> int:
+    return objective.design.working_set_size or 0
+
+
+def _urge(objective: Objective, point: Point) -> Float[Array, " p"]:
+    """Each column's gradient over its L1 penalty; infinite if L1 does not hold it at zero."""
+    l1, active = objective.penalty.l1, objective.penalty.active(point.theta)
+    assert l1 is not None and active is not None
+    urge = jnp.where(active, jnp.inf, jnp.abs(point.gradient) / l1)
+    return urge.reshape(-1, len(l1)).max(0)
+
+
+def _narrow(objective: Objective, survey: Survey, columns: Array) -> tuple[Objective, Survey]:
+    def take(leaf: Array) -> Array:
+        return leaf[..., columns]
+
+    parts = objective.design.narrow(columns), jax.tree.map(take, objective.penalty)
+    null = survey.null._replace(theta=take(survey.null.theta))
     return (
         eqx.tree_at(lambda objective: (objective.design, objective.penalty), objective, parts),
-        survey._replace(means=take(survey.means), squares=take(survey.squares), correlation=None),
-        point._replace(theta=take(point.theta), gradient=take(point.gradient), moments=None),
+        survey._replace(
+            means=take(survey.means), squares=take(survey.squares), correlation=None, null=null
+        ),
     )

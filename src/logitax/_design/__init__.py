@@ -38,10 +38,12 @@ def choose_frame(
     return Frame(jnp.pad(frame.center, extra), jnp.pad(frame.scale, extra, constant_values=1))
 
 
-def make_design(X: Features, frame: Frame, axis_name: AxisName, *, blocked: bool = True) -> Design:
+def make_design(
+    X: Features, frame: Frame, axis_name: AxisName, *, blocked: bool, may_narrow: bool
+) -> Design:
     if isinstance(X, SparseMatrix):
         return Sparse(X, frame, axis_name)
-    return Dense(X, frame, axis_name, blocked)
+    return Dense(X, frame, axis_name, blocked, may_narrow)
 
 
 def shared_support(X: Features, sample_weight: Float[Array, " n"] | None) -> Array | None:

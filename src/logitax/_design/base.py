@@ -26,11 +26,6 @@ class Frame(NamedTuple):
 class Block(Protocol):
     """Some rows of the solver's columns, with zeros in place of NaN and infinity."""
 
-    @property
-    def broken(self) -> Bool[Array, " rows"]:
-        """The rows that held NaN or infinity."""
-        ...
-
     def times(self, theta: Float[Array, "*k p"]) -> Float[Array, "*k rows"]: ...
 
     def weighted_sum(self, r: Float[Array, "*k rows"]) -> Float[Array, "*k p"]: ...
@@ -69,6 +64,10 @@ class Design(eqx.Module):
 
         Returns the sum of the first outputs, and the second ones as arranged values.
         """
+
+    @abc.abstractmethod
+    def broken_rows(self) -> Bool[Array, " n"]:
+        """The rows of this device that hold NaN or infinity."""
 
     @abc.abstractmethod
     def sketch(self, support: Bool[Array, " n"] | None) -> Float[Array, "p p"]:

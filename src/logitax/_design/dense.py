@@ -23,8 +23,8 @@ _SAMPLED_ROWS = 27  # Three rounds of medians of three.
 
 class DenseBlock(eqx.Module):
     matrix: Float[Array, "rows p"] | Float[Array, "p rows"]
-    broken: Bool[Array, " rows"]
     axes: str = eqx.field(static=True, default="np")  # Of `matrix`: n for rows, p for columns.
+    squares: Float[Array, "p rows"] | None = None  # Of `matrix`, if they are worth keeping.
 
     def times(self, theta: Array) -> Array:
         return self._contract(theta, self.matrix, "p", "n")
@@ -33,7 +33,8 @@ class DenseBlock(eqx.Module):
         return self._contract(r, self.matrix, "n", "p")
 
     def weighted_squares(self, r: Array) -> Array:
-        return self._contract(r, square(self.matrix), "n", "p")
+        squares = square(self.matrix) if self.squares is None else self.squares
+        return self._contract(r, squares, "n", "p")
 
     def gram(self, r: Array) -> Array:
         columns = self.matrix.T if self.axes == "np" else self.matrix
@@ -41,6 +42,12 @@ class DenseBlock(eqx.Module):
 
     def total(self, values: Array, weight: Array) -> Array:
         return contract("...n,n->...", values, weight)
+
+    def split(self, shards: int) -> "DenseBlock":
+        """A stack of blocks, each with its share of the rows."""
+        if self.axes == "np":
+            return jax.tree.map(lambda a: a.reshape(shards, len(a) // shards, a.shape[1]), self)
+        return jax.tree.map(lambda a: a.reshape(len(a), shards, -1).swapaxes(0, 1), self)
 
     def _contract(self, values: Array, matrix: Array, summed: str, kept: str) -> Array:
         if values.ndim == 1 and self.axes[1] == summed:  # XLA is slow at vector @ matrix.T.
@@ -55,22 +62,26 @@ class Dense(Design):
     """
 
     X: Float[Array, "shards rows d"]
-    only_block: DenseBlock | None  # Prepared once if the rows fit in one block.
-    columns: Float[Array, "shards p rows"] | None  # Its transpose, which `narrow` reads faster.
+    only_block: DenseBlock | None  # Prepared once if each shard's rows fit in one block.
     frame: Frame
     block_rows: int = eqx.field(static=True)
     axis_name: AxisName = eqx.field(static=True)
 
-    def __init__(self, X: Float[Array, "n d"], frame: Frame, axis_name: AxisName, blocked: bool):
+    def __init__(
+        self,
+        X: Float[Array, "n d"],
+        frame: Frame,
+        axis_name: AxisName,
+        blocked: bool,
+        may_narrow: bool,
+    ):
         self.X, self.frame, self.axis_name = _split(X, X), frame, axis_name
         rows, d = self.X.shape[1:]
         n_blocks = math.ceil(rows / _preferred_block_rows(d)) if blocked else 1
         self.block_rows = math.ceil(rows / n_blocks)
-        self.only_block = self.columns = None
-        if n_blocks == 1:
-            self.only_block = _block(self.X, frame)
-            if self.working_set_size is not None:
-                self.columns = self.only_block.matrix.mT
+        self.only_block = _block(X, frame) if n_blocks == 1 else None
+        if may_narrow and self.only_block is not None and self.working_set_size is not None:
+            self.only_block = DenseBlock(self.only_block.matrix.T, "pn")  # Faster to `narrow`.
 
     @property
     def has_cheap_gram(self) -> bool:
@@ -86,8 +97,10 @@ class Dense(Design):
     def narrow(self, columns: Array) -> "Dense":
         frame, block = Frame(*(part[columns] for part in self.frame)), self.only_block
         X = self.X[..., columns[: len(columns) - (len(self.frame.scale) - self.X.shape[-1])]]
-        if block is not None and self.columns is not None:
-            block = DenseBlock(self.columns[:, columns], block.broken, "pn")
+        if block is not None:
+            assert block.axes == "pn"
+            matrix = block.matrix[columns]
+            block = DenseBlock(matrix, "pn", square(matrix))
         return eqx.tree_at(
             lambda d: (d.X, d.only_block, d.frame),
             self,
@@ -134,16 +147,23 @@ class Dense(Design):
 
             return _accumulate(visit_block, jnp.arange(self._n_blocks) * self.block_rows, rows)
 
-        sums, per_row = _each_shard(visit_shard, self.X, self.only_block, rows)
+        block = None if self.only_block is None else self.only_block.split(len(self.X))
+        sums, per_row = _each_shard(visit_shard, self.X, block, rows)
         return psum(jax.tree.map(lambda each: each.sum(0), sums), self.axis_name), per_row
+
+    def broken_rows(self) -> Bool[Array, " n"]:
+        # The fastest read of X. No finite row overflows when multiplied by so little.
+        X = self.X.reshape(math.prod(self.X.shape[:2]), self.X.shape[2])
+        return ~jnp.isfinite(contract("np,p->n", X, jnp.full(X.shape[1], 1e-20, X.dtype)))
 
     def sketch(self, support: Bool[Array, " n"] | None) -> Array:
         shards, rows, d = self.X.shape
         # More rows mean fewer steps; these cost about as much as one step, or are the least useful.
         wanted = max(64 * d, min(8 * rows // max(d, 1), 2**16), 1024)
         stride = max(rows * shards // wanted, 1)
-        if stride == 1 and self.only_block is not None:
-            matrix = self.only_block.matrix
+        block = self.only_block if stride == 1 else None
+        if block is not None and block.axes == "np":
+            matrix = block.split(shards).matrix
         else:
             matrix = _block(self.X[:, ::stride], self.frame).matrix
         if support is not None:
@@ -206,7 +226,7 @@ def _block(X: Float[Array, "... rows d"], frame: Frame) -> DenseBlock:
     factor, shift = 1 / frame.scale[:d], frame.center[:d] / frame.scale[:d]
     matrix = jnp.where(finite, bounded(X * factor - shift), 0)
     ones = [(0, 0)] * (X.ndim - 1) + [(0, len(frame.scale) - d)]
-    return DenseBlock(jnp.pad(matrix, ones, constant_values=1), jnp.isnan((X - X).sum(-1)))
+    return DenseBlock(jnp.pad(matrix, ones, constant_values=1))
 
 
 def _split(per_row: Array, X: Array) -> Array:

@@ -93,6 +93,9 @@ class Sparse(Design):
         sums, per_row = visit(self.block, rows)
         return psum(sums, self.axis_name), per_row
 
+    def broken_rows(self) -> Bool[Array, " n"]:
+        return self.block.broken
+
     def sketch(self, support: Bool[Array, " n"] | None) -> Array:
         counted = ~self.block.broken if support is None else support
         return psum(self.block.gram(counted.astype(self.frame.scale.dtype)), self.axis_name)

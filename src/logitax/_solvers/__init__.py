@@ -6,13 +6,15 @@ import optax
 
 from .base import NewtonOffer, Solver, Step
 from .first_order import GradientDescent, Optax
-from .newton import AnySizeNewton, Newton
+from .newton import AnySizeNewton, MatrixFreeNewton, Newton
 from .quasi_newton import BFGS, LBFGS, Hybrid
 
 __all__ = [
     "BFGS",
     "LBFGS",
+    "AnySizeNewton",
     "GradientDescent",
+    "MatrixFreeNewton",
     "Newton",
     "NewtonOffer",
     "Solver",

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     estimate: Float[Array, ""]  # A guess at the gap, which decides when to look for proof.
     wants_newton: Bool[Array, ""]
     stuck: Bool[Array, ""]
+    bound: Float[Array, ""] | None = None  # On the gap, if an inner run of the loop has proven one.
 
 
 class Solver(eqx.Module):

@@ -26,9 +26,7 @@ class _AbstractNewton(Solver):
         point, moved, state = try_step(
             objective, survey, point, newton.direction, newton.gap, state
         )
-        return Step(
-            point, state, moved, newton.gap, jnp.bool_(True), state.idle >= NEWTON_PATIENCE
-        )
+        return Step(point, state, moved, newton.gap, jnp.bool_(True), state.idle >= NEWTON_PATIENCE)
 
 
 class Newton(_AbstractNewton):
@@ -44,3 +42,10 @@ class Newton(_AbstractNewton):
 
 class AnySizeNewton(_AbstractNewton):
     """The default with `l1`: Newton steps that form the Hessian only when it is small."""
+
+
+class MatrixFreeNewton(_AbstractNewton):
+    """For a working set, whose few products cost less than its Hessian."""
+
+    def forms_hessian(self, objective: Objective) -> bool:
+        return False

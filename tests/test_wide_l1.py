@@ -1,0 +1,74 @@
+"""L1 fits with many more columns than rows, which go through working sets."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import reference
+from support import assert_close, replaced, synthetic
+
+import logitax as lgx
+
+N, D = 60, 400
+
+
+def assert_optimal(fit, X, y, l1, l2=0.0, **options):
+    assert fit.converged
+    assert max(reference.kkt_violation(fit.model, X, y, l1, l2, **options)) < 2e-3 * np.max(l1)
+    assert_close(fit.loss, reference.objective(fit.model, X, y, l2, l1, **options), 1e-5)
+
+
+def test_lanes_that_fit_a_working_set_overflow_it_or_have_no_optimum():
+    (X, y), rng = synthetic(N, D), np.random.default_rng(1)
+    X[:, -1] = y * (rng.random(N) < 0.3)  # Separates some rows, if it is left unpenalised.
+    plain = dict(l1=np.full(D, 0.03), l2=0.0, weight=np.ones(N), start=np.zeros(D))
+    cases = {
+        "lasso": {},
+        "no weight survives": dict(l1=np.full(D, 5.0)),
+        "weighted": dict(weight=rng.poisson(1.0, N) * 1.0),
+        "unpenalised columns": dict(l1=replaced(plain["l1"], [7, 300], 0)),
+        "too many nonzeros": dict(l1=np.full(D, 1e-3), l2=0.5),
+        "dense start": dict(start=rng.standard_normal(D)),
+        "separated": dict(l1=replaced(plain["l1"], -1, 0)),
+        "invalid": dict(l1=replaced(plain["l1"], 3, np.nan)),
+    }
+    cases = {name: plain | case for name, case in cases.items()}
+
+    def fit(l1, l2, weight, start):
+        init = lgx.LogisticRegression(start, 0.0)
+        return lgx.fit(X, y, l1=l1, l2=l2, sample_weight=weight, init=init, history=True)
+
+    stacked = jax.tree.map(lambda *lanes: np.stack(lanes), *cases.values())
+    fits = dict(zip(cases, jax.device_get(jax.jit(jax.vmap(fit))(**stacked)), strict=True))
+    assert fits.pop("separated").status == lgx.Status.SEPARATED
+    assert fits.pop("invalid").status == lgx.Status.INVALID_INPUT
+    assert np.count_nonzero(fits["too many nonzeros"].model.weights) > D / 2
+    for name, result in fits.items():
+        case = cases[name]
+        assert_optimal(result, X, y, case["l1"], case["l2"], sample_weight=case["weight"])
+        assert_close(result.history[result.steps], result.loss, 1e-6)
+
+
+def test_a_softmax_path_in_float64(float64):
+    X, y = synthetic(N, D, k=3)
+    path = jax.device_get(lgx.fit_path(X, y, 12, l1_ratio=0.9, n_classes=3))
+    assert not path.fits[0].model.weights.any() and path.fits[1].model.weights.any()
+    for strength, result in zip(path.lambdas, path.fits, strict=True):
+        assert_optimal(result, X, y, 0.9 * strength, 0.1 * strength)
+
+
+@pytest.mark.parametrize("way", ["shard_map", "sharded arrays"])
+def test_sharded_rows_and_the_derivative_in_l1(way):
+    X, y = synthetic(N, D)
+    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def fit(X, y, **options):
+        return jax.jvp(lambda l1: lgx.fit(X, y, l1=l1, **options), (0.03,), (1.0,))
+
+    if way == "shard_map":
+        local = functools.partial(fit, axis_name="i")
+        fit = jax.shard_map(local, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+    result, slope = jax.jit(fit)(*jax.device_put((X, y), jax.NamedSharding(mesh, jax.P("i"))))
+    assert_optimal(result, X, y, 0.03)
+    assert_close(slope.loss, np.abs(result.model.weights).sum(), 1e-3)  # The envelope theorem.
