@@ -83,6 +83,27 @@ def test_new_numbers_compile_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jax.jit,
+        jax.checkpoint,
+        jax.pmap,
+        lambda f: lambda x: jax.lax.map(f, x),
+        lambda f: jax.shard_map(
+            f, mesh=jax.sharding.Mesh(jax.devices(), "i"), in_specs=jax.P("i"), out_specs=jax.P("i")
+        ),
+        jax.vmap,
+        lambda f: jax.jit(jax.vmap(f)),
+        lambda f: jax.grad(lambda x: f(x).sum()),
+    ],
+    ids=["jit", "checkpoint", "pmap", "scan", "shard_map", "vmap", "jit_vmap", "grad"],
+)
+def test_a_fit_that_reads_nothing_traced_works_inside_a_trace(transform):
+    scaled_loss = transform(lambda scale: scale * lgx.fit(X, y, l2=0.1).loss)
+    assert_close(scaled_loss(jnp.ones(4)), np.full(4, lgx.fit(X, y, l2=0.1).loss), 1e-6)
+
+
 def test_export():
     assert "callback" not in str(jax.make_jaxpr(lgx.fit)(X, y))
     arrays = np.float32(X), np.float32(y)

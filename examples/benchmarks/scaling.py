@@ -1,4 +1,4 @@
-"""The figures that need no peer: growth with the rows, a large softmax fit, and loop overhead."""
+"""The figures outside the table: growth with the rows, a large softmax fit, and overheads."""
 
 import concurrent.futures
 import multiprocessing
@@ -6,9 +6,10 @@ import multiprocessing
 import jax
 import numpy as np
 from measure import best_time, logitax_call, peak_megabytes, timed
+from peers import optax_loop
 from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
-from workloads import sweep, tall
+from workloads import small, sweep, tall
 
 import logitax as lgx
 
@@ -67,11 +68,23 @@ def gradient_descent():
     return f"{steps} steps: {fast * 1000:.2f} ms; a Python loop, {slow:.2f} s ({slow / fast:.0f}x)"
 
 
+def first_call(way):
+    work = small()
+    data = jax.block_until_ready(jax.device_put((work.X, work.y, work.l2)))
+    plain, loop = logitax_call(work), optax_loop(work)
+    calls = {
+        "fit": lambda: plain(*data),
+        "fit inside jit": lambda: jax.jit(plain)(*data),
+        "the optax.lbfgs loop": lambda: loop(1e-3),
+    }
+    return f"first call of {way}: {timed(lambda: jax.block_until_ready(calls[way]()))[0]:.2f} s"
+
+
 if __name__ == "__main__":
-    jobs = [(growth, tall, 500_000), (growth, tall, 5_000_000)]
-    jobs += [
-        (growth, sweep, 20_000),
-        (growth, sweep, 200_000),
+    jobs = [
+        *((first_call, way) for way in 3 * ("fit", "fit inside jit", "the optax.lbfgs loop")),
+        *((growth, tall, rows) for rows in (500_000, 5_000_000)),
+        *((growth, sweep, rows) for rows in (20_000, 200_000)),
         (gradient_descent,),
         (thousand_classes,),
     ]

@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
+from ._compile import jit
 from ._implicit import Solved, attach_derivatives, forbid_derivatives
 from ._inputs import read_arguments, report
 from ._loop import Options, minimise
@@ -94,7 +94,7 @@ def fit(
     return result
 
 
-@jax.jit
+@jit
 def _compiled_fit(problem: Problem, init: Model | None, options: Options) -> FitResult:
     def run(problem: Problem, init: Model | None, options: Options) -> FitResult:
         objective, survey = prepare(problem, options.axis_name)

@@ -24,7 +24,7 @@ from ._progress import ProgressBar
 from ._result import FitResult, Status
 from ._solvers import as_solver
 from ._survey import Survey, prepare
-from ._transforms import is_traced, scan, select, with_automatic_sharding
+from ._transforms import is_outside_any_trace, is_traced, scan, select, with_automatic_sharding
 
 
 class Path(eqx.Module):
@@ -120,7 +120,7 @@ def read_request(
     if factor.ndim and problem.penalize_bias:
         raise ValueError("`penalize_bias=True` needs a scalar `penalty_factor`.")
     grid = Grid(lambdas, l1_ratio, factor, size, options.progress)
-    if not is_traced((problem, grid, jnp.zeros(()))):  # The last is traced under `jit`.
+    if is_outside_any_trace((problem, grid)):
         _check_values(grid)
     return Request(problem, init, dataclasses.replace(options, progress=False), grid)
 

@@ -125,3 +125,8 @@ def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_outside_any_trace(arguments: Any) -> bool:
+    """Under `jit`, arguments that were closed over are not traced, but a new array is."""
+    return not is_traced((arguments, jnp.zeros(())))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._transforms import AxisName
@@ -88,8 +89,9 @@ class Design(eqx.Module):
 
 def power_of_two_near(size: Array) -> Array:
     """A scale for columns of this size, moderate enough that its square is finite."""
-    exponent = jnp.frexp(jnp.where(size > 0, size, 1))[1]
-    return jnp.ldexp(jnp.ones_like(size), jnp.clip(exponent - 1, -60, 60))
+    size, bits = jnp.clip(jnp.where(size > 0, size, 1), 2.0**-60, 2.0**60), f"i{size.itemsize}"
+    exponent = np.array(np.inf, size.dtype).view(bits)  # Far less code than `frexp` and `ldexp`.
+    return (size.view(bits) & exponent).view(size.dtype)
 
 
 def bounded(x: Array) -> Array:
