@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from ._design import Block, choose_frame, shared_support
 from ._objective import Objective, Point, Rows, add_to_last, make_objective
 from ._problem import Problem
-from ._transforms import AxisName, lane_by_lane, psum
+from ._transforms import AxisName, lane_by_lane, psum, when
 
 
 class Correlation(NamedTuple):
@@ -98,5 +98,12 @@ def _correlation(gram: Float[Array, "p p"], centered: bool) -> Correlation:
     inverse = jnp.where(varies, lax.rsqrt(variance), 0)
     matrix = jnp.where(jnp.eye(len(gram), dtype=bool), 1, gram * inverse * inverse[:, None])
     matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    spectrum, basis = eigh(matrix)
+    spectrum, basis = lane_by_lane(_decompose_unless_weak)(matrix)
     return Correlation(jnp.maximum(spectrum, 1e-5), basis)
+
+
+def _decompose_unless_weak(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
+    """Correlations too weak in sum to make the matrix singular cost a solver only a step or so."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    strong = ((matrix - identity) ** 2).sum() >= 0.99
+    return when(strong, lambda: eigh(matrix), (jnp.ones_like(matrix[0]), identity))

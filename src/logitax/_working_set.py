@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ._design import Block
 from ._loop import Options, minimise
-from ._objective import Objective, Point
+from ._objective import Objective, Point, Rows
 from ._penalty import Theta
 from ._result import Status
 from ._solvers import AnySizeNewton, MatrixFreeNewton, NewtonOffer, Solver, Step
 from ._solvers.line_search import Search
 from ._survey import Survey
-from ._transforms import select
+from ._transforms import select, when
 
 
 def wants_working_sets(objective: Objective, options: Options) -> bool:
@@ -67,7 +68,8 @@ class WorkingSets(Solver):
         direction = jnp.where(tried, target - point.theta, 0)
         own = NewtonOffer(tried, direction, point.value - found.point.value)
         offer = select(newton.available, newton, own)
-        step = self.inner.solver.step(objective, survey, point, offer, state.search)
+        focused = _Focused(**vars(objective), narrow=narrow, columns=columns)
+        step = self.inner.solver.step(focused, survey, point, offer, state.search)
 
         # What was proven of these columns holds for all, if no other wants to leave zero.
         rounding = 4 * jnp.finfo(target.dtype).eps * (jnp.abs(target) + jnp.abs(point.theta))
@@ -83,6 +85,27 @@ class WorkingSets(Solver):
             wants_newton=gave_up | ~_has_room(objective, step.point),
             bound=bound,
         )
+
+
+class _Focused(Objective):
+    """The whole objective. Its logits come from the working set alone, when they can."""
+
+    narrow: Objective
+    columns: Int[Array, " size"]
+
+    def evaluate(self, theta: Theta) -> Point:
+        strays = theta.at[..., self.columns].set(0).any()
+        z = _logits(self.narrow, theta[..., self.columns])
+        z = when(strays, lambda: _logits(self, theta), z)
+        sums = self.design.reduce(lambda block, part: self.loss_terms(block, *part), (self.rows, z))
+        return Point(theta, *sums).with_penalty(self.penalty)
+
+
+def _logits(objective: Objective, theta: Theta) -> Array:
+    def visit(block: Block, rows: Rows) -> tuple[tuple[()], Array]:
+        return (), rows.logits(block, theta)
+
+    return objective.design.scan(visit, objective.rows)[1]
 
 
 def _has_room(objective: Objective, point: Point) -> Bool[Array, ""]:
