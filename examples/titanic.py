@@ -33,9 +33,11 @@ def read_passengers(path):
         )
     except (OSError, ValueError, csv.Error) as error:
         sys.exit(f"Cannot read {path} as a UTF-8 CSV file: {error}")
-    table = table.rename(columns=str.strip).dropna(how="all")
-    if missing := [name for name in ["Survived", *numeric, *categorical] if name not in table]:
+    wanted = {name.lower(): name for name in ["Survived", *numeric, *categorical]}
+    table = table.rename(columns=lambda name: wanted.get(name.strip().lower(), name))
+    if missing := [name for name in wanted.values() if name not in table]:
         sys.exit(f"{path} lacks the columns {', '.join(missing)}. Pass Kaggle's train.csv.")
+    table = table.dropna(how="all")
     for name in ["Survived", *numeric]:
         numbers = pd.to_numeric(table[name], errors="coerce")
         wrong = (
@@ -43,7 +45,9 @@ def read_passengers(path):
         )
         if wrong.any():
             row, expected = wrong.idxmax(), "0 or 1" if name == "Survived" else "a number like 7.25"
-            sys.exit(f"{name} of passenger {row + 1} is {table[name][row]!r}; write {expected}.")
+            sys.exit(f"{name} of passenger {row + 1} is '{table[name][row]}'; write {expected}.")
+    for name in "Sex", "Embarked":
+        table[name] = table[name].map(lambda text: str(text).strip().lower(), na_action="ignore")
     return table.astype({"Survived": int}), numeric, categorical
 
 
