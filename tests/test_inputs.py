@@ -81,6 +81,7 @@ MISTAKES = [
     (dict(X=pd.DataFrame(X).assign(town="x")), "Column 'town' of `X`"),
     (dict(X=pd.DataFrame(X).assign(day=pd.Timestamp(0))), "Column 'day' of `X`"),
     (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan), dtype="Int64")), "NaN at row 5, column 1"),
+    (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan)).add_prefix("age")), r"column 1 \('age1'\)"),
     (dict(X=np.ma.masked_equal(X, X[0, 0])), "NaN at row 0, column 0"),
     (dict(X=[[1, 2], [3]]), "`X` is not a rectangular"),
     (dict(X=X * 1j), "real numbers"),

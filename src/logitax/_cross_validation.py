@@ -93,14 +93,14 @@ def cross_validate(
         )
     result = _compiled_cross_validation(request, numbers, key, n_folds, score)
     if not is_traced(result):
-        report(result.status, request.problem, request.init, request.options)
+        report(result.status, request.problem, request.init, request.options, X)
         if np.isnan(result.best_lambda) and (result.status <= Status.EARLY_STOPPED.value).all():
             raise ValueError(
                 "No penalty has a finite score on every fold. Check `score`, and that every fold "
                 "has a row with positive weight."
             )
         if not np.isnan(result.best_lambda):
-            report(result.fit.status, request.problem, request.init, request.options)
+            report(result.fit.status, request.problem, request.init, request.options, X)
     return result
 
 

@@ -1,5 +1,7 @@
 """Naming the invalid value, once a computation outside any trace has found that there is one."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
@@ -7,7 +9,9 @@ from ._arrays import SparseMatrix
 from ._problem import Problem
 
 
-def explain_invalid(problem: Problem, prefix: str = "") -> str | None:
+def explain_invalid(
+    problem: Problem, prefix: str = "", columns: Sequence[object] | None = None
+) -> str | None:
     """What is wrong with the values of `problem`, and the remedy; None if nothing is."""
     leaves = jax.tree.leaves(problem)
     if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
@@ -31,7 +35,8 @@ def explain_invalid(problem: Problem, prefix: str = "") -> str | None:
     remedy = "Impute it, drop the row, or give the row a zero `sample_weight`."
     if found := _first_non_finite(problem.X, counted):
         value, row, column = found
-        return f"`{prefix}X` holds {_show(value)} at row {row}, column {column}. {remedy}"
+        name = "" if columns is None else f" ({str(columns[int(column)])!r})"
+        return f"`{prefix}X` holds {_show(value)} at row {row}, column {column}{name}. {remedy}"
     if problem.offset is not None and (
         found := _first_non_finite(np.atleast_2d(problem.offset).T, counted)
     ):

@@ -90,7 +90,7 @@ def fit(
     )
     result = _compiled_fit(problem, init, options)
     if not is_traced(result):
-        report(result.status, problem, init, options)
+        report(result.status, problem, init, options, X)
     return result
 
 

@@ -61,14 +61,14 @@ def read_arguments(
 
 
 def report(
-    status: Int[Array, "..."], problem: Problem, init: Model | None, options: Options
+    status: Int[Array, "..."], problem: Problem, init: Model | None, options: Options, X: Any
 ) -> None:
     """Outside any trace: raise for invalid input, and warn of fits that reached no optimum."""
     codes = np.asarray(status)
     if (codes <= Status.EARLY_STOPPED.value).all():
         return
     if (codes == Status.INVALID_INPUT.value).any():
-        message = _explain(problem, init, options)
+        message = _explain(problem, init, options, getattr(X, "columns", None))
         if message or (codes == Status.INVALID_INPUT.value).all():
             raise ValueError(message or describe_failures(status))
     warnings.warn(describe_failures(status), ConvergenceWarning, stacklevel=3)
@@ -88,8 +88,8 @@ def _as_start(init: Model, problem: Problem) -> Model:
     return jax.tree.map(lambda leaf: as_floats(leaf, "init", problem.X.dtype), init)
 
 
-def _explain(problem: Problem, init: Model | None, options: Options) -> str | None:
-    if message := explain_invalid(problem):
+def _explain(problem: Problem, init: Model | None, options: Options, columns: Any) -> str | None:
+    if message := explain_invalid(problem, columns=columns):
         return message
     for name, setting in options.settings().items():
         if message := explain_negative(setting, name):

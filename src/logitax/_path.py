@@ -91,7 +91,7 @@ def fit_path(
     request = read_request(X, y, lambdas, l1_ratio, penalty_factor, fit_options)
     path = _compiled_path(request)
     if not is_traced(path):
-        report(path.fits.status, request.problem, request.init, request.options)
+        report(path.fits.status, request.problem, request.init, request.options, X)
     return path
 
 
