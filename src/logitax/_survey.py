@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from ._design import Block, choose_frame, shared_support
 from ._objective import Objective, Point, Rows, add_to_last, make_objective
 from ._problem import Problem
-from ._transforms import AxisName, lane_by_lane, psum, when
+from ._transforms import AxisName, lane_by_lane, psum
 
 
 class Correlation(NamedTuple):
@@ -98,12 +98,8 @@ def _correlation(gram: Float[Array, "p p"], centered: bool) -> Correlation:
     inverse = jnp.where(varies, lax.rsqrt(variance), 0)
     matrix = jnp.where(jnp.eye(len(gram), dtype=bool), 1, gram * inverse * inverse[:, None])
     matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)
-    spectrum, basis = lane_by_lane(_decompose_unless_weak)(matrix)
-    return Correlation(jnp.maximum(spectrum, 1e-5), basis)
-
-
-def _decompose_unless_weak(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
-    """Correlations too weak in sum to make the matrix singular cost a solver only a step or so."""
+    # Correlations too weak in sum to make the matrix singular cost a solver only a step or so,
+    # and the identity is decomposed in a fraction of the time.
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    strong = ((matrix - identity) ** 2).sum() >= 0.99
-    return when(strong, lambda: eigh(matrix), (jnp.ones_like(matrix[0]), identity))
+    spectrum, basis = eigh(jnp.where(((matrix - identity) ** 2).sum() < 0.99, identity, matrix))
+    return Correlation(jnp.maximum(spectrum, 1e-5), basis)
