@@ -17,10 +17,12 @@ X, y = synthetic()
 def test_a_sweep_of_200_penalties_matches_float64():
     X, y = breast_cancer()
     grid = np.logspace(-5, 0, 200)
-    fits = jax.jit(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2)))(grid)
-    assert fits.converged.all()
-    for l2, weights in zip(grid, np.asarray(fits.model.weights), strict=True):
-        assert_close(weights, reference.optimum(X, y, l2).weights, 1e-3)
+    optima = [reference.optimum(X, y, l2).weights for l2 in grid]
+    sweep = jax.jit(lambda X, y: jax.vmap(lambda l2: lgx.fit(X, y, l2=l2))(grid))
+    for shift in range(0, 500, 50):  # Each order of the rows rounds differently.
+        fits = sweep(np.roll(X, shift, axis=0), np.roll(y, shift))
+        assert fits.converged.all()
+        assert_close(list(np.asarray(fits.model.weights)), optima, 1e-3)
 
 
 def test_nested_maps_over_weights_labels_and_penalties():

@@ -134,7 +134,7 @@ class _Loop:
         running, ending = s.status == _RUNNING, s.ending != _RUNNING
         # A few more fast steps cost less than an examination, if the free bound is in reach.
         bound_in_reach = self.options.solver.second_order & (s.bound < 1e6 * s.estimate)
-        near = (s.estimate <= self.aim * value) & ~bound_in_reach
+        near = (s.estimate <= self._wanted_gap(s)) & ~bound_in_reach
         # Separation must be seen before the separated rows fade below rounding.
         suspicious = may_separate(objective, survey) & (s.steps >= 12)
         suspicious &= s.estimate <= 1e-4 * jnp.maximum(value, survey.entropy)
@@ -146,7 +146,7 @@ class _Loop:
             due, lambda: examine(objective, survey, s.point, self.forms_hessian, due), s.examination
         )
         examined = s.examined | due
-        needed = jnp.clip(self.aim * value / exam.gap, 0.1, 0.7)
+        needed = jnp.clip(self._wanted_gap(s) / exam.gap, 0.1, 0.7)
         s = s._replace(
             examination=exam,
             examined=examined,
@@ -240,8 +240,16 @@ class _Loop:
         rounding = rounding_gap(self.objective, s.point)
         return s.bound <= allowed - jnp.where(rounding < allowed, rounding, 0)
 
+    def _wanted_gap(self, s: _State) -> Array:
+        gap = self.aim * s.point.value
+        if not self.polishes or gap.dtype != jnp.float32:
+            return gap
+        # A slow fit has flat directions, where the same gap leaves more error in the coefficients.
+        # The condition number grows about as the square of the steps.
+        return gap / jnp.clip(s.steps.astype(gap.dtype) / 16, 1, 4) ** 2
+
     def _is_polished(self, s: _State) -> Array:
-        polished = s.estimate <= self.aim * s.point.value
+        polished = s.estimate <= self._wanted_gap(s)
         penalty, (center, scale) = self.objective.penalty, self.objective.design.frame
         if penalty.l1 is None or not self.polishes:
             return polished
