@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -103,6 +104,14 @@ def as_numbers(value: Any, name: str) -> Any:
         found = type(value).__name__ if array.dtype == object else array.dtype
         raise TypeError(f"`{name}` must be an array of real numbers, not {found}.")
     return array
+
+
+def as_feature_names(given: Iterable[Any] | None, d: int) -> tuple[str, ...]:
+    """`d` names as text: those given, or x0, x1 and so on."""
+    names = tuple(f"x{j}" for j in range(d)) if given is None else tuple(map(str, given))
+    if len(names) != d:
+        raise ValueError(f"`feature_names` has {len(names)} names for {d} features.")
+    return names
 
 
 def warn_if_rounding_erases_a_column(original: Any, X: Features) -> None:

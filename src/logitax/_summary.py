@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ._arrays import as_floats
+from ._arrays import as_feature_names, as_floats
 from ._inference import Inference, infer
 from ._model import LogisticRegression
 from ._problem import pack
@@ -148,12 +148,9 @@ def summary(
     if np.ndim(level) or (not is_traced(level) and not 0 < np.asarray(level) < 1):
         raise ValueError(f"`level` must be a scalar between 0 and 1, such as 0.95, not {level}.")
     inference = infer(model, X, y, **covariance_options)
-    d = len(model.weights)
     if feature_names is None:
-        feature_names = getattr(X, "columns", [f"x{j}" for j in range(d)])
-    names = tuple(map(str, feature_names))  # pyright: ignore[reportArgumentType]
-    if len(names) != d:
-        raise ValueError(f"`feature_names` has {len(names)} names for {d} features.")
+        feature_names = getattr(X, "columns", None)
+    names = as_feature_names(feature_names, len(model.weights))
     names += ("bias",) * (model.bias is not None)
     dtype = inference.covariance.dtype
     table = Summary(names, **_tabulate(model, inference, as_floats(level, "level", dtype)))

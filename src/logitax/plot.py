@@ -15,6 +15,7 @@ except ImportError as error:
     ) from error
 
 from . import CrossValidation, FitResult, Path, Status, Summary
+from ._arrays import as_feature_names
 
 __all__ = ["coefficients", "cross_validation", "history", "path"]
 
@@ -43,10 +44,7 @@ def path(path: Path, *, feature_names: Sequence[Any] | None = None, ax: Axes | N
     ax, order = _axes(ax), np.argsort(path.lambdas)
     lambdas, weights = np.asarray(path.lambdas)[order], np.array(path.fits.model.weights)[order]
     weights[np.asarray(path.fits.status)[order] > Status.EARLY_STOPPED] = np.nan
-    d = weights.shape[-1]
-    names = [f"x{j}" for j in range(d)] if feature_names is None else list(map(str, feature_names))
-    if len(names) != d:
-        raise ValueError(f"`feature_names` has {len(names)} names for {d} features.")
+    names = as_feature_names(feature_names, weights.shape[-1])
     if weights.ndim == 3:
         names = [f"{name}, class {k}" for k in range(weights.shape[1]) for name in names]
 
