@@ -67,19 +67,33 @@ def contract(spec: str, a: Array, b: Array) -> Array:
 
 
 def combine(factors: Float[Array, "*k m"], vectors: Float[Array, "m p"]) -> Float[Array, "*k p"]:
-    """`factors @ vectors`. If it is tiny it is written as a sum, which fuses with what feeds it."""
-    if factors.ndim == 1 and max(vectors.shape) <= _MOST_IN_ONE_KERNEL:
-        return (factors[:, None] * vectors).sum(0)
-    return contract("...i,ij->...j", factors, vectors)
+    """`factors @ vectors`. Not to be differentiated."""
+    if factors.ndim > 1:
+        return contract("...i,ij->...j", factors, vectors)
+    return _times_vector(
+        "i,ij->j", lambda x, matrix: (x[:, None] * matrix).sum(0), factors, vectors
+    )
 
 
 def project(vectors: Float[Array, "m size"], x: Float[Array, "*k size"]) -> Float[Array, "*k m"]:
-    """The product of `x` with each of the `vectors`, written as in `combine`."""
+    """The product of `x` with each of the `vectors`. Not to be differentiated."""
     if x.ndim > 1:
         return contract("kj,ij->ki", x, vectors)
-    if max(vectors.shape) <= _MOST_IN_ONE_KERNEL:
-        return (vectors * x).sum(1)
-    return contract("ij,j->i", vectors, x)
+    return _times_vector("ij,j->i", lambda matrix, x: (matrix * x).sum(1), vectors, x)
+
+
+def _times_vector(spec: str, as_sum: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """A tiny product is a sum, which fuses with what feeds it. Many lanes' are faster as one."""
+    product = functools.partial(contract, spec)
+    if max(*a.shape, *b.shape) > _MOST_IN_ONE_KERNEL:
+        return product(a, b)
+    alone = jax.custom_batching.custom_vmap(as_sum)
+
+    @alone.def_vmap
+    def in_lanes(size: int, batched: list[bool], a: Array, b: Array) -> tuple[Array, bool]:
+        return jax.vmap(product, [0 if each else None for each in batched])(a, b), True
+
+    return alone(a, b)
 
 
 def pair(a: Array, b: Array) -> Array:

@@ -138,8 +138,9 @@ def examine(
     vectors = [theta, direction] + ([] if growing is None else [growing])
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
-        # With one logit, one product for all of them is the smaller program.
-        products = map(block.times, vectors) if loss.shape else block.times(jnp.stack(vectors))
+        # One product for all of them is the smaller program, but the slower for a few vectors.
+        is_rare = step.hessian is None and not loss.shape
+        products = block.times(jnp.stack(vectors)) if is_rare else map(block.times, vectors)
         z, dz, *of_growing = products
         z = z if rows.offset is None else z + rows.offset
         _, residual, variance, curvature = loss.terms(z, rows.y)

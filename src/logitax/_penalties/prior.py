@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_floats, as_parameter
 from .._core.exact import about, add_to_last
-from .._core.transforms import combine, contract, identity, numpy_promotion, project
+from .._core.transforms import contract, identity, numpy_promotion
 from .quadratic import is_definite, is_semi_definite
 from .root import root_of
 from .term import Scalar, SmoothTerm, Theta
@@ -148,7 +148,7 @@ class PriorTerm(SmoothTerm):
     def gradient(self, theta: Theta) -> Theta:
         force = self._weighed(self._into_basis(theta - self.mean))
         if self.basis is not None:
-            force = combine(force, self._fixed_basis).reshape(theta.shape)
+            force = contract("...a,ap->...p", force, self._fixed_basis).reshape(theta.shape)
         return self.strength * self._on_the_columns(force)
 
     def scatter(self, theta: Theta, noise: Theta) -> Theta:
@@ -181,7 +181,7 @@ class PriorTerm(SmoothTerm):
         if self.basis is None:
             return change
         is_shared = len(self.basis) < change.size
-        return project(self._fixed_basis, change if is_shared else change.ravel())
+        return contract("ap,...p->...a", self._fixed_basis, change if is_shared else change.ravel())
 
     def _on_the_columns(self, force: Theta) -> Theta:
         return (force + force[..., -1:] * self._fixed_shift) / self.scale
@@ -189,7 +189,7 @@ class PriorTerm(SmoothTerm):
     def _weighed(self, u: Array) -> Array:
         if self.basis is None:
             return self.middle * u
-        return project((self.middle + self.middle.T) / 2, u)
+        return contract("ab,...b->...a", (self.middle + self.middle.T) / 2, u)
 
 
 def _or_identity(basis: Any) -> Array:
