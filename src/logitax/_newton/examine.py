@@ -19,7 +19,7 @@ from .basis import first_basis, step_in_basis
 from .face import Face
 from .face_search import step_by_prox
 from .gap import or_infinite
-from .hessian import Hessian, hessian_at
+from .hessian import Hessian, KeptMatrix, hessian_at
 from .lasso_step import lasso_step
 from .linear import JITTER_GROWTH
 from .separation import (
@@ -33,9 +33,7 @@ from .separation import (
 
 _NEAR = 1e-5  # The relative decrement below which a step may be the last.
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
-_LOOK_AHEAD = (
-    4  # Steps. A penalty's curvature must last about this far for its model to be trusted.
-)
+_LOOK_AHEAD = 4  # Steps that a penalty's curvature must last for its model to be trusted.
 
 
 class Inquiry(NamedTuple):
@@ -49,6 +47,7 @@ class Inquiry(NamedTuple):
         searches: how many turns the search has taken.
         feasible: whether the last turn was exact and predicted only positive probabilities.
         face: where the last step under a proximal term ended.
+        kept: the matrix that guided that step, and may guide the next.
     """
 
     basis: Float[Array, "q *shape"] | None
@@ -58,6 +57,7 @@ class Inquiry(NamedTuple):
     searches: Int[Array, ""]
     feasible: Int[Array, ""]
     face: Face | None
+    kept: KeptMatrix | None
 
     @staticmethod
     def start(objective: Objective, theta: Theta) -> "Inquiry":
@@ -66,7 +66,10 @@ class Inquiry(NamedTuple):
         damping = limits.first_jitter if has_basis else limits.curvature_floor
         face = Face(theta, jnp.ones_like(theta)) if objective.penalty.proximal else None
         basis, zeros = first_basis(objective, theta) if has_basis else None, jnp.zeros_like(theta)
-        return Inquiry(basis, jnp.asarray(damping, theta.dtype), no, zeros, jnp.int32(0), no, face)
+        kept, damping = None, jnp.asarray(damping, theta.dtype)
+        if face is not None and objective.form.matrix and objective.loss.is_log_loss:
+            kept = KeptMatrix(jnp.zeros((theta.size, theta.size), theta.dtype), zeros)
+        return Inquiry(basis, damping, no, zeros, jnp.int32(0), no, face, kept)
 
 
 class Examination(NamedTuple):
@@ -142,7 +145,7 @@ def examine(
         is_rare = step.hessian is None and not loss.shape
         products = block.times(jnp.stack(vectors)) if is_rare else map(block.times, vectors)
         z, dz, *of_growing = products
-        z = z if rows.offset is None else z + rows.offset
+        z = rows.with_offset(z)
         _, residual, variance, curvature = loss.terms(z, rows.y)
         infeasible, change = loss.infeasible(z, rows.y, dz), loss.contrast(curvature, rows.y, dz)
         per_pair = residual * change, variance * change**2 * change**2
@@ -242,7 +245,11 @@ def _step_by_products(
     strict: Any,
 ) -> tuple[_Step, Inquiry]:
     theta, penalty, eps = point.theta, objective.penalty, jnp.finfo(point.theta.dtype).eps
-    hessian, gradient = hessian_at(objective, survey, theta, objective.form.matrix, inquiry.damping)
+    forms_matrix = objective.form.matrix and inquiry.kept is None
+    hessian, gradient = hessian_at(objective, survey, theta, forms_matrix, inquiry.damping)
+    if inquiry.kept is not None:
+        hessian, kept = hessian.guided_by(inquiry.kept)
+        inquiry = inquiry._replace(kept=kept)
     gradient = (
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )

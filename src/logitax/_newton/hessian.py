@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.tolerances import tolerances
-from .._core.transforms import contract, project
+from .._core.transforms import contract, project, totals, when
 from .._designs import Block
 from .._objective import Objective, Rows, Survey
 from .._penalties import Mask, Theta
@@ -16,6 +16,7 @@ from .linear import Solution, conjugate_gradients, damped_inverse
 from .preconditioner import Preconditioner, from_moments
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
+_MOST_DRIFT = 0.03  # Of a column's curvature. With more, a kept matrix guides to the wrong face.
 
 
 def check_matrix_size(size: int, asker: str, alternative: str) -> None:
@@ -62,6 +63,13 @@ def penalty_in(
     )
 
 
+class KeptMatrix(NamedTuple):
+    """The loss's Hessian at an earlier point, and its diagonal there in the centred columns."""
+
+    matrix: Float[Array, "size size"]
+    diagonal: Theta
+
+
 class Hessian(NamedTuple):
     """
     Attributes:
@@ -81,6 +89,31 @@ class Hessian(NamedTuple):
 
     def times(self, vector: Theta) -> Theta:
         return multiply(self.objective, self.theta, self.curvature, vector)
+
+    def guided_by(self, kept: KeptMatrix) -> tuple["Hessian", KeptMatrix]:
+        """With a multiple of the kept matrix, which is formed anew once no multiple is near.
+
+        Only for solves that take no number from the matrix, but use it as a preconditioner.
+        """
+        objective, diagonal = self.objective, self.preconditioner.data
+
+        def visit(block: Block, part: tuple[Rows, Any]) -> Array:
+            return _loss_matrix(objective, self.theta, block, *part)
+
+        def form() -> KeptMatrix:
+            return KeptMatrix(
+                objective.design.reduce(visit, (objective.rows, self.curvature)), diagonal
+            )
+
+        def growth() -> Array:
+            now, then = totals(diagonal, kept.diagonal)
+            return jnp.where(then > 0, now / then, 1)
+
+        drift = jnp.abs(growth() * kept.diagonal - diagonal)
+        is_near = (drift <= _MOST_DRIFT * diagonal).all() & (jnp.abs(growth() - 1) <= _MOST_DRIFT)
+        kept = when(~is_near, form, kept, self.curvature)
+        matrix = growth() * kept.matrix + _penalty_matrix(objective, self.theta)
+        return self._replace(matrix=matrix), kept
 
     def times_roughly(self, vector: Theta) -> Theta:
         if self.matrix is None:
@@ -132,25 +165,16 @@ def hessian_at(
 ) -> tuple[Hessian, Theta | None]:
     """Also the gradient, if the objective may be the barrier, which nothing else evaluates."""
     loss = objective.loss
-    units = jnp.eye(theta.size, dtype=theta.dtype).reshape(-1, *theta.shape) if matrix else None
 
     def visit(block: Block, rows: Rows) -> tuple[tuple, Any]:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
-        weighted, gram, gradient = rows.weight * variance, None, None
-        if units is not None and loss.shape:
-            changes = loss.contrast(curvature, rows.y, block.times(units))
-            gram = inner_products(rows.weight * loss.weigh(curvature, changes), changes)
-        elif units is not None:
-            gram = block.gram(rows.weight * curvature)
+        weighted, gradient = rows.weight * variance, None
+        gram = _loss_matrix(objective, theta, block, rows, curvature) if matrix else None
         if loss.is_barrier is not None:
             gradient = block.weighted_sum(rows.weight * residual)
         moments = block.weighted_sum(weighted), block.squared().weighted_sum(weighted)
-        return (
-            block.total(loss.pooled(variance), rows.weight),
-            *moments,
-            gram,
-            gradient,
-        ), curvature
+        mean = block.total(loss.pooled(variance), rows.weight)
+        return (mean, *moments, gram, gradient), curvature
 
     (variance, sums, squares, gram, gradient), curvature = objective.design.scan(
         visit, objective.rows
@@ -158,9 +182,26 @@ def hessian_at(
     total = jnp.where(variance > 0, variance, 1)[..., None]
     metric = from_moments(objective, survey, theta, variance, sums / total, squares / total)
     diagonal = jnp.maximum(squares - metric.data, 0) + metric.diagonal
-    if units is not None and objective.penalty.smooth:
-        gram += penalty_in(objective, theta, units)
-    elif units is not None:
-        gram += jnp.diag(jnp.broadcast_to(objective.penalty.l2, theta.shape).ravel())
+    gram = None if gram is None else gram + _penalty_matrix(objective, theta)
     damping = tolerances(theta.dtype).curvature_floor if damping is None else damping
     return Hessian(objective, theta, curvature, diagonal, metric, gram, damping), gradient
+
+
+def _loss_matrix(
+    objective: Objective, theta: Theta, block: Block, rows: Rows, curvature: Any
+) -> Float[Array, "size size"]:
+    loss = objective.loss
+    if not loss.shape:
+        return block.gram(rows.weight * curvature)
+    changes = loss.contrast(curvature, rows.y, block.times(_units(theta)))
+    return inner_products(rows.weight * loss.weigh(curvature, changes), changes)
+
+
+def _penalty_matrix(objective: Objective, theta: Theta) -> Float[Array, "size size"]:
+    if objective.penalty.smooth:
+        return penalty_in(objective, theta, _units(theta))
+    return jnp.diag(jnp.broadcast_to(objective.penalty.l2, theta.shape).ravel())
+
+
+def _units(theta: Theta) -> Float[Array, "size *shape"]:
+    return jnp.eye(theta.size, dtype=theta.dtype).reshape(-1, *theta.shape)

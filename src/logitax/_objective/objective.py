@@ -34,7 +34,9 @@ class Rows(NamedTuple):
     offset: Array | None
 
     def logits(self, block: Block, theta: Theta) -> Logits:
-        z = block.times(theta)
+        return self.with_offset(block.times(theta))
+
+    def with_offset(self, z: Logits) -> Logits:
         return z if self.offset is None else z + self.offset
 
 

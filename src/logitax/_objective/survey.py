@@ -130,9 +130,7 @@ def _survey(
 
     def visit(block: Block, rows: Rows) -> tuple:
         z = jnp.broadcast_to(bias[..., None], (*labels.shape, len(rows.weight)))
-        *at_null, means = objective.loss_sums(
-            block, rows, z if rows.offset is None else z + rows.offset, True
-        )
+        *at_null, means = objective.loss_sums(block, rows, rows.with_offset(z), True)
         squares = block.squared().weighted_sum(rows.weight)
         return means, squares, totals(block.broken * rows.weight)[0], at_null
 
