@@ -117,3 +117,18 @@ def test_choices_with_other_penalties_folds_inference_and_shards():
 def test_what_choices_cannot_be_combined_with_is_named(options):
     with pytest.raises(ValueError, match="Choices"):
         fit_quietly(lgx.Choices(X), y, **options)
+
+
+@pytest.mark.slow
+def test_many_options_read_in_blocks_under_vmap_and_shards():
+    local = np.random.default_rng(7)
+    many = local.normal(size=(16800, 32, 2)) * [1, 300]
+    labels = (many @ [1, 0.002] + local.gumbel(size=many.shape[:2])).argmax(1)
+    mesh = jax.make_mesh((4,), ("rows",))
+    sharded = jax.device_put((lgx.Choices(many), labels), jax.NamedSharding(mesh, jax.P("rows")))
+    sweep = jax.vmap(lambda l2: lgx.fit(*sharded, l2=l2))(jnp.array([0.0, 0.1]))
+    assert sweep.converged.all()
+    for l2, weights in zip([0, 0.1], np.asarray(sweep.model.weights, float), strict=True):
+        expected = np.einsum("nk,nkd->d", softmax(many @ weights, 1), many) / len(many)
+        gradient = expected - many[np.arange(len(many)), labels].mean(0) + l2 * weights
+        assert np.abs(gradient / [1, 300]).max() < 1e-5

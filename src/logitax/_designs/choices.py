@@ -1,5 +1,6 @@
 """Options to choose among, each with its own features: McFadden's (1974) conditional logit."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_numbers, take_rows
@@ -14,6 +16,9 @@ from .._core.transforms import AxisName, contract, is_traced
 from .base import Block, Frame, Size, bounded, square
 from .by_rows import ByRows
 from .dense import DenseMatrix
+
+_FEW_FEATURES = 2  # A matrix product with no more is several times slower than one written out.
+_MANY_OPTIONS = 32
 
 
 class Choices(eqx.Module):
@@ -54,10 +59,17 @@ class ChoiceBlock(Block):
     broken: Bool[Array, " rows"]
 
     def times(self, theta: Array) -> Array:
-        return contract("...d,dkn->...kn", theta, self.matrix)
+        if len(self.matrix) > _FEW_FEATURES:
+            return contract("...d,dkn->...kn", theta, self.matrix)
+        terms = (theta[..., j, None, None] * each for j, each in enumerate(self.matrix))
+        return functools.reduce(jnp.add, terms)
 
     def weighted_sum(self, r: Array) -> Array:
-        return contract("...kn,dkn->...d", self._by_option(r), self.matrix)
+        r = self._by_option(r)
+        if len(self.matrix) > _FEW_FEATURES:
+            return contract("...kn,dkn->...d", r, self.matrix)
+        ones = lax.optimization_barrier(jnp.ones(r.shape[-1], r.dtype))
+        return jnp.stack([self.total(r * each, ones).sum(-1) for each in self.matrix], -1)
 
     def squared(self) -> "ChoiceBlock":
         return self.replace(matrix=square(self.matrix))
@@ -130,7 +142,8 @@ class ChoiceMatrix(ByRows):
         return DenseMatrix(self.values[:, -1] - self.values[:, 0]).frame(support, False, axis_name)
 
     def block(self, frame: Frame, narrows: bool = False) -> ChoiceBlock:
-        apart = (self.values - self.values[:, :1]).T * (1 / frame.scale)[:, None, None]
+        values = _transposed(self.values)
+        apart = (values - values[:, :1]) * (1 / frame.scale)[:, None, None]
         rows = DenseMatrix(lax.stop_gradient(self.values).reshape(self.shape[0], -1))
         return ChoiceBlock(jnp.where(jnp.isfinite(apart), bounded(apart), 0), rows.broken_rows())
 
@@ -139,3 +152,13 @@ class ChoiceMatrix(ByRows):
             "`standardize=True` cannot be combined with `Choices`, whose columns vary both within "
             "and between rows. Scale them yourself, or give `l2` one entry per feature."
         )
+
+
+def _transposed(values: Float[Array, "n k d"]) -> Float[Array, "d k n"]:
+    """Fused with the arithmetic that follows, a large transpose keeps XLA from vectorising that."""
+    n, k, d = values.shape
+    if k < _MANY_OPTIONS:
+        return values.T
+    flat = lax.optimization_barrier(values.reshape(n, k * d)).T
+    flat = lax.optimization_barrier(with_layout_constraint(flat, Layout((0, 1))))
+    return flat.reshape(k, d, n).swapaxes(0, 1)
