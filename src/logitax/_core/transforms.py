@@ -20,6 +20,7 @@ AxisName = Hashable | None
 _FEW_TERMS = 10
 _MOST_IN_SEQUENCE = 4096
 _MOST_IN_ONE_KERNEL = 32  # Terms of a plain sum.
+_LEAST_UNFUSED = 2**14  # Numbers. With fewer, one more kernel costs more than it gains.
 _MOST_STACKED = 8  # XLA fuses a concatenation of no more arrays than this with what feeds it.
 
 
@@ -149,6 +150,15 @@ def _add_each(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
 def stored(x: Array) -> Array:
     """`x`, computed once and laid out by rows, where XLA would work it out anew at each use."""
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
+def unfused(x: Array) -> Array:
+    """`x`, in a kernel of its own. Fused with a reshape or a slice, it would not be vectorised."""
+    if x.size < _LEAST_UNFUSED:
+        return x
+    # XLA may fuse across a barrier, but never into a branch.
+    always = lax.optimization_barrier(np.bool_(True))
+    return lax.cond(always, lambda: x, lambda: vary_like(jnp.zeros_like(x), x))
 
 
 def psum(tree: T, axis_name: AxisName) -> T:

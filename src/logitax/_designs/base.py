@@ -73,9 +73,9 @@ class Block(Module):
     def squared(self) -> "Block":
         """The block with every entry squared. It only sets scales, so it may err upward."""
 
-    @abc.abstractmethod
     def total(self, values: Float[Array, "*k rows"], weight: Array) -> Float[Array, "*k"]:
         """The weighted sum over the rows, in the way that keeps most digits for this many."""
+        return contract("...n,n->...", values, weight)
 
     @abc.abstractmethod
     def gram(self, r: Float[Array, " rows"]) -> Float[Array, "p p"]:

@@ -8,17 +8,15 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_numbers, take_rows
-from .._core.transforms import AxisName, contract, is_traced
+from .._core.transforms import AxisName, contract, is_traced, unfused
 from .base import Block, Frame, Size, bounded, square
 from .by_rows import ByRows
 from .dense import DenseMatrix
 
 _FEW_FEATURES = 2  # A matrix product with no more is several times slower than one written out.
-_MANY_OPTIONS = 32
 
 
 class Choices(eqx.Module):
@@ -73,9 +71,6 @@ class ChoiceBlock(Block):
 
     def squared(self) -> "ChoiceBlock":
         return self.replace(matrix=square(self.matrix))
-
-    def total(self, values: Array, weight: Array) -> Array:
-        return contract("...n,n->...", values, weight)
 
     def gram(self, r: Array) -> Array:
         return self.weighted_sum(self.matrix * self._by_option(r))
@@ -142,9 +137,11 @@ class ChoiceMatrix(ByRows):
         return DenseMatrix(self.values[:, -1] - self.values[:, 0]).frame(support, False, axis_name)
 
     def block(self, frame: Frame, narrows: bool = False) -> ChoiceBlock:
-        values = _transposed(self.values)
+        n, k, d = self.values.shape
+        flat = lax.optimization_barrier(self.values.reshape(n, k * d))
+        values = unfused(flat.T).reshape(k, d, n).swapaxes(0, 1)
         apart = (values - values[:, :1]) * (1 / frame.scale)[:, None, None]
-        rows = DenseMatrix(lax.stop_gradient(self.values).reshape(self.shape[0], -1))
+        rows = DenseMatrix(lax.stop_gradient(flat))
         return ChoiceBlock(jnp.where(jnp.isfinite(apart), bounded(apart), 0), rows.broken_rows())
 
     def variances(self, weight: Array, axis_name: AxisName) -> tuple[Array, Array]:
@@ -152,13 +149,3 @@ class ChoiceMatrix(ByRows):
             "`standardize=True` cannot be combined with `Choices`, whose columns vary both within "
             "and between rows. Scale them yourself, or give `l2` one entry per feature."
         )
-
-
-def _transposed(values: Float[Array, "n k d"]) -> Float[Array, "d k n"]:
-    """Fused with the arithmetic that follows, a large transpose keeps XLA from vectorising that."""
-    n, k, d = values.shape
-    if k < _MANY_OPTIONS:
-        return values.T
-    flat = lax.optimization_barrier(values.reshape(n, k * d)).T
-    flat = lax.optimization_barrier(with_layout_constraint(flat, Layout((0, 1))))
-    return flat.reshape(k, d, n).swapaxes(0, 1)

@@ -52,9 +52,6 @@ class DenseBlock(Block):
     def squared(self) -> "DenseBlock":
         return self.replace(matrix=square(self.matrix) if self.squares is None else self.squares)
 
-    def total(self, values: Array, weight: Array) -> Array:
-        return contract("...n,n->...", values, weight)
-
     def gram(self, r: Array) -> Array:
         weighted = jnp.expand_dims(r, self.axes.index("p")) * self.matrix
         return contract(f"{self.axes},{self.axes.replace('p', 'q')}->pq", weighted, self.matrix)

@@ -270,16 +270,10 @@ class Loop:
     """The turns of the loop, and what they share."""
 
     def __init__(self, objective: Objective, survey: Survey, options: Options):
-        self.objective, self.survey, self.options, self.solver = (
-            objective,
-            survey,
-            options,
-            options.solver,
-        )
-        self.limits, self.tol = (
-            tolerances(survey.means.dtype),
-            options.tolerance(survey.means.dtype),
-        )
+        self.objective, self.survey = objective, survey
+        self.options, self.solver = options, options.solver
+        self.limits = tolerances(survey.means.dtype)
+        self.tol = options.tolerance(survey.means.dtype)
         self.searches = options.searches and objective.is_standard_but_for_priors
         self.is_coupled = bool(objective.loss.by_class) and objective.has_free_bias
         classes = survey.null.variance.size
@@ -358,10 +352,8 @@ class Loop:
             return self.arrive(s, new, finite, s.phase, proposal.is_update)
 
         verdict = judge(objective, old, new, s.kinked, is_newtons)
-        shrink, retries = (
-            jnp.clip(verdict.best_length, 0.1, 0.5),
-            verdict.retries & (is_own | is_newtons),
-        )
+        shrink = jnp.clip(verdict.best_length, 0.1, 0.5)
+        retries = verdict.retries & (is_own | is_newtons)
         # A descent only narrows the gap, so what was proven of the last point still holds.
         bound = jnp.where(
             objective.is_convex | is_newtons, s.bound + verdict.accepted * verdict.rise, jnp.inf
@@ -396,11 +388,8 @@ class Loop:
         self, s: State, new: Point, moved: Array, due: Array, is_update: Any = True
     ) -> State:
         """Go to `new` if the fit has `moved`. The `due` phase is next, unless proof is near."""
-        objective, rule, is_own = (
-            self.objective,
-            self.options.early_stopping,
-            s.phase != Phase.NEWTON.value,
-        )
+        objective, rule = self.objective, self.options.early_stopping
+        is_own = s.phase != Phase.NEWTON.value
         s = s._replace(point=select(moved, new, s.point), steps=s.steps + moved)
         if s.history is not None:
             s = s._replace(history=s.history.at[s.steps].set(s.point.value))

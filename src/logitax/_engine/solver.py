@@ -50,8 +50,8 @@ class Solver(Module):
     def starting_point(self, objective: Objective, survey: Survey, init: Model | None) -> Point:
         """`init`, unless there is none or it is a failure's NaN.
 
-        Otherwise a prior's mean, or the best model with no weights. A solver without curvature has
-        zeros in place of that.
+        Otherwise a prior's mean, if there is a prior; or else the best model with no weights, in
+        place of which a solver without curvature starts from zeros.
         """
         default = survey.null.theta * self.has_curvature
         for prior in (term for term in objective.penalty.smooth if term.reaches_bias):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._core.models import Model, SoftmaxRegression
-from .._core.transforms import sum_over
+from .._core.transforms import sum_over, unfused
 from .base import Labels, Logits, LogLoss, PerPair, PerRow, Terms, multiplier
 
 # An offset this low masks its class. The masks in use, -1e9 and -inf, stay below it in any dtype.
@@ -122,7 +122,8 @@ class Softmax(LogLoss):
         return self.probabilities(z)
 
     def contrast(self, curvature: Logits, y: Labels, dz: Array) -> Array:
-        return dz - sum_over(self._anchor(curvature, y) * dz, -2)[..., None, :]
+        apart = unfused if dz.ndim > 2 else lambda x: x  # Only a stack repays it.
+        return apart(dz - apart(sum_over(self._anchor(curvature, y) * dz, -2))[..., None, :])
 
     def curve(self, curvature: Logits, y: Labels, dz: Logits) -> Logits:
         product = curvature * self.contrast(curvature, y, dz)

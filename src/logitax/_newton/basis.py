@@ -19,7 +19,7 @@ from .._core.transforms import combine, contract, identity, pair, totals
 from .._designs import Block, square
 from .._objective import Objective, Rows, Survey
 from .._penalties import Theta
-from .hessian import inner_products, penalty_in
+from .hessian import loss_matrix, penalty_in
 from .linear import inverse_cholesky
 
 Basis = Float[Array, "q *shape"]
@@ -27,9 +27,7 @@ Basis = Float[Array, "q *shape"]
 _NULL = 3  # A combination that cancels to this many roundings of its terms counts as zero.
 _DOUBTFUL = 30  # Below this many, a gradient that may be rounding would make an enormous step.
 _MOST_JITTER = 0.02  # The share by which jitter may change a step that counts as exact.
-_LEAST_CURVATURE = (
-    1e-8  # Beside the slope. A saturated row has none, and its step would be endless.
-)
+_LEAST_CURVATURE = 1e-8  # Of the slope. A saturated row has none, and would step without end.
 _MOST_CANCELLATION = 1e5  # Squared. With more, a step's logits are too rough to prove existence.
 
 
@@ -73,12 +71,8 @@ def _weighs_shifts(objective: Objective) -> bool:
 def step_in_basis(
     objective: Objective, survey: Survey, theta: Theta, basis: Basis, jitter: Float[Array, ""]
 ) -> BasisStep:
-    loss, penalty, q, limits = (
-        objective.loss,
-        objective.penalty,
-        len(basis),
-        tolerances(theta.dtype),
-    )
+    loss, penalty = objective.loss, objective.penalty
+    q, limits = len(basis), tolerances(theta.dtype)
 
     contrasts = jnp.moveaxis(loss.balance(jnp.moveaxis(basis, 0, -1)), -1, 0)
     # A weak penalty makes a shift long, and its rounding in the logits would swamp that penalty.
@@ -89,9 +83,9 @@ def step_in_basis(
         changes = loss.contrast(curvature, rows.y, block.times(seen))
         # A row matters as far as it has curvature or slope.
         force, mass = rows.weight * residual, rows.weight * (variance + jnp.abs(residual))
-        gram = inner_products(rows.weight * loss.weigh(curvature, changes), changes)
+        gram = loss_matrix(loss, rows.weight, curvature, changes)
         slope = contract("qn,n->q", changes.reshape(q, -1), force.ravel())
-        size = contract("qn,n->q", square(changes).reshape(q, -1), mass.ravel())
+        size = contract("qn,n->q", square(changes.reshape(q, -1)), mass.ravel())
         return gram, slope, size, block.squared().weighted_sum(pair(mass, force * force))
 
     design = objective.design.for_width(q * math.prod(loss.shape))

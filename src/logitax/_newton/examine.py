@@ -119,17 +119,11 @@ def examine(
         loss=objective.loss.convexified(1.0 * inquiry.failed + 0 * point.size)
     )
     if searching is not None:
-        free, objective = (
-            ~(searching & objective.penalty.covers()),
-            as_barrier(objective, searching),
-        )
+        free = ~(searching & objective.penalty.covers())
+        objective = as_barrier(objective, searching)
         point = point._replace(theta=jnp.where(searching, inquiry.witness, point.theta))
-    theta, loss, penalty, was_convexified = (
-        point.theta,
-        objective.loss,
-        objective.penalty,
-        inquiry.failed,
-    )
+    theta, loss, penalty = point.theta, objective.loss, objective.penalty
+    was_convexified = inquiry.failed
     if inquiry.basis is None:
         step, inquiry = _step_by_products(
             objective, survey, point, inquiry, free, searching, enabled, jnp.maximum(strict, _NEAR)

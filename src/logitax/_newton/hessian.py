@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.tolerances import tolerances
-from .._core.transforms import contract, project, totals, when
+from .._core.transforms import contract, project, totals, unfused, when
 from .._designs import Block
+from .._likelihoods import Likelihood
 from .._objective import Objective, Rows, Survey
 from .._penalties import Mask, Theta
 from .linear import Solution, conjugate_gradients, damped_inverse
@@ -52,6 +53,14 @@ def multiply_loss(objective: Objective, curvature: Any, vector: Theta) -> Theta:
 def inner_products(a: Array, b: Array) -> Float[Array, "q q"]:
     """Of two stacks of arrays."""
     return contract("an,bn->ab", a.reshape(len(a), -1), b.reshape(len(b), -1))
+
+
+def loss_matrix(
+    loss: Likelihood, weight: Array, curvature: Any, changes: Array
+) -> Float[Array, "q q"]:
+    """A block's Hessian along a stack of `changes`, which are contrasts of its logits."""
+    weighed = weight * loss.weigh(curvature, changes)
+    return inner_products(unfused(weighed) if loss.shape else weighed, changes)
 
 
 def penalty_in(
@@ -98,7 +107,7 @@ class Hessian(NamedTuple):
         objective, diagonal = self.objective, self.preconditioner.data
 
         def visit(block: Block, part: tuple[Rows, Any]) -> Array:
-            return _loss_matrix(objective, self.theta, block, *part)
+            return _whole_loss_matrix(objective, self.theta, block, *part)
 
         def form() -> KeptMatrix:
             return KeptMatrix(
@@ -169,7 +178,7 @@ def hessian_at(
     def visit(block: Block, rows: Rows) -> tuple[tuple, Any]:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
         weighted, gradient = rows.weight * variance, None
-        gram = _loss_matrix(objective, theta, block, rows, curvature) if matrix else None
+        gram = _whole_loss_matrix(objective, theta, block, rows, curvature) if matrix else None
         if loss.is_barrier is not None:
             gradient = block.weighted_sum(rows.weight * residual)
         moments = block.weighted_sum(weighted), block.squared().weighted_sum(weighted)
@@ -187,14 +196,14 @@ def hessian_at(
     return Hessian(objective, theta, curvature, diagonal, metric, gram, damping), gradient
 
 
-def _loss_matrix(
+def _whole_loss_matrix(
     objective: Objective, theta: Theta, block: Block, rows: Rows, curvature: Any
 ) -> Float[Array, "size size"]:
     loss = objective.loss
     if not loss.shape:
         return block.gram(rows.weight * curvature)
     changes = loss.contrast(curvature, rows.y, block.times(_units(theta)))
-    return inner_products(rows.weight * loss.weigh(curvature, changes), changes)
+    return loss_matrix(loss, rows.weight, curvature, changes)
 
 
 def _penalty_matrix(objective: Objective, theta: Theta) -> Float[Array, "size size"]:

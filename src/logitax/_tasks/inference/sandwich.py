@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._core.exact import sum_by_group
+from ..._core.exact import accurate_sum, sum_by_group
 from ..._core.tolerances import tolerances
 from ..._core.transforms import eigh
 from ..._designs import Block
@@ -52,8 +52,7 @@ class Meat:
                 residual = fixed.loss.residual(rows.logits(block, fixed_theta), rows.y)
                 return (), rows.weight * _by_row(residual * block.times(vector))
 
-            terms = fixed.design.restore(fixed.design.scan(visit, fixed.rows)[1])
-            return sum_by_group(terms, jnp.zeros(len(terms), jnp.int32), 1)[0]
+            return accurate_sum(fixed.design.restore(fixed.design.scan(visit, fixed.rows)[1]))
 
         basis = lax.stop_gradient(basis)
         slopes = in_batches(slope_along, basis.contrasts, problem)
