@@ -19,6 +19,7 @@ from .._core.transforms import contract, vary_like
 from .._penalties import Penalty, Theta
 from .hessian import Hessian
 from .linear import Solution, conjugate_gradients, damped_inverse
+from .preconditioner import Preconditioner
 
 
 class Face(NamedTuple):
@@ -66,8 +67,12 @@ class Face(NamedTuple):
             mixed = jnp.abs(jacobian(_signs(ones)) * _signs(ones) - tangent) > 1e-3
             tangent = jnp.where(mixed, jnp.maximum(tangent, 0.5), tangent)
             moved = jnp.where(stays, tangent, 1)
-            diagonal = moved * (moved * self.steps * hessian.diagonal + (1 - tangent))
-            precondition = functools.partial(jnp.multiply, jnp.where(diagonal > 0, 1 / diagonal, 0))
+            metric, root = hessian.preconditioner, jnp.sqrt(self.steps)
+            diagonal = moved * (moved * self.steps * metric.diagonal + (1 - tangent))
+            # As it moves along the face, the bias makes up for the columns' means.
+            center = root * metric.center
+            center = jnp.where(stays, jacobian(center), center) / root[..., -1:]
+            precondition = Preconditioner(center, diagonal, diagonal, None).solve
         else:
             units = jnp.eye(self.v.size, dtype=self.v.dtype)
             tangent = jax.vmap(lambda x: jacobian(x.reshape(shape)).ravel())(units)

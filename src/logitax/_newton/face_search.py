@@ -121,6 +121,8 @@ class _Search:
 
         def tolerance(decrement: Array) -> Array:
             wanted = jnp.minimum(self.tolerance(decrement + so_far), 1e-2 * decrement)
+            if hessian.matrix is None:  # Multipliers converge only if the solves' errors shrink.
+                wanted *= jnp.maximum(0.25 ** s.solves.astype(wanted.dtype), 1e-4)
             is_unbounded = self.takes_any_steps & (decrement > 100 * point.size)
             return jnp.where(is_unbounded, jnp.inf, wanted)
 
