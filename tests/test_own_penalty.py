@@ -7,6 +7,7 @@ import optax
 import pytest
 import reference
 import scipy.sparse
+from scipy.special import expit
 from sklearn.datasets import load_wine
 from support import assert_close, fit_quietly, slow_but, synthetic, working_women
 
@@ -311,3 +312,21 @@ def test_advice_names_the_likely_cause(message, options):
 class Absolute(lgx.SmoothPenalty):
     def value(self, weights):
         return jnp.abs(weights).sum() / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "strength", "offset"), [(200, 0.1, 5), (1000, 0.003, 1)])
+def test_a_group_lasso_too_large_for_a_matrix_on_unscaled_columns(n, strength, offset):
+    rng, groups = np.random.default_rng(n), np.arange(900) // 5
+    Z, scales = rng.normal(size=(n, 900)), 10 ** rng.uniform(-1, 3, 900)
+    X = ((Z + rng.uniform(0, offset, 900)) * scales).astype(np.float32)
+    y = Z[:, :20] @ rng.normal(size=20) + rng.logistic(size=n) > 0
+    result = lgx.fit(X, y, penalty=lgx.GroupLasso(strength, groups))
+    assert result.converged
+
+    X, w, threshold = X.astype(float), np.asarray(result.model.weights, float), strength * 5**0.5
+    slope = (expit(X @ w + float(result.model.bias)) - y) @ (X - X.mean(0)) / n
+    size = np.sqrt(np.bincount(groups, w * w))
+    slope += threshold * w / np.maximum(size[groups], 1e-300)
+    assert np.abs(slope / scales)[w != 0].max() < 1e-5
+    assert (np.bincount(groups, slope**2)[size == 0] <= 1.01 * threshold**2).all()

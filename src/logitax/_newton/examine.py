@@ -270,8 +270,11 @@ def _step_by_products(
 
     unseen, kinked, is_strict = 0.0, None, True
     if penalty.proximal:
-        solution, kinked, face = step_by_prox(hessian, survey, point, tolerance, enabled)
-        inquiry = inquiry._replace(face=face)
+        solution, kinked, face, solves = step_by_prox(hessian, survey, point, tolerance, enabled)
+        kept = inquiry.kept
+        if kept is not None:  # Where the face was hard to find, only the true matrix will do.
+            kept = kept._replace(diagonal=jnp.where(solves == 1, kept.diagonal, 0))
+        inquiry = inquiry._replace(face=face, kept=kept)
     elif penalty.l1 is not None:
         solution, violation = lasso_step(hessian, point, free, tolerance, enabled)
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down

@@ -24,7 +24,7 @@ from .hessian import Hessian
 from .lasso_step import find_face
 from .linear import Solution
 
-_MOST_SOLVES = 500
+_FEWEST_SOLVES, _MOST_SOLVES = 3, 500
 
 
 class _State(NamedTuple):
@@ -47,8 +47,8 @@ def step_by_prox(
     point: Point,
     tolerance: Callable[[Array], Array],
     enabled: Bool[Array, ""],
-) -> tuple[Solution, Float[Array, ""], Face]:
-    """The step, a bound on the kinked part's change along it, and the face on which it ends."""
+) -> tuple[Solution, Float[Array, ""], Face, Int[Array, ""]]:
+    """The step, a bound on the kinked part's change along it, its face, and the solves it took."""
     search = _Search(hessian, survey, point, tolerance, enabled)
     penalty, zero = search.penalty, jnp.zeros_like(point.value)
     rough, gradient = find_face(
@@ -59,20 +59,25 @@ def step_by_prox(
     if search.takes_any_steps:  # That was nearly right. A short step makes it a true pair.
         short = 0.1 / search.curvature
         theta, subgradient = Face(theta + short * subgradient, short).split(penalty)
-    steps, stays = (
-        search.steps(theta, subgradient * (theta != 0)),
-        jnp.bool_(search.takes_any_steps),
-    )
+    if search.takes_any_steps and hessian.matrix is None:
+        # Far from the optimum a face may have more directions than there are rows, and no minimum.
+        # The rough step then does as well, so a search gets more solves as that step shortens.
+        nearness = jnp.sqrt(point.size / search.energy(point.theta + rough, gradient))
+        search.most_solves = jnp.fmin(_FEWEST_SOLVES + nearness / 32, _MOST_SOLVES)
+    steps = search.steps(theta, subgradient * (theta != 0))
+    stays = jnp.bool_(search.takes_any_steps)
     first = _State(theta, subgradient, steps, stays, zero, zero + jnp.inf, jnp.int32(0))
     end = while_loop(search.unfinished, search.advance, first, enabled)
 
     solved, (theta, subgradient) = end.error < jnp.inf, end.face.split(penalty)
+    # A search that has run off may end on a true pair all the same, since it allows for its length.
+    solved &= ~(((point.gradient + subgradient) * (theta - point.theta)).sum() > point.size)
     step = jnp.where(solved, theta - point.theta, rough)
     # By convexity the subgradient bounds the change too, and it has none of the values' rounding.
     supported = jnp.where(solved, (subgradient * step).sum(), jnp.inf)
     kinked = jnp.minimum(penalty.kinked_change(point.theta, step), supported)
     decrement = jnp.abs((point.gradient * step).sum() + kinked) + jnp.where(solved, end.error, 0)
-    return Solution(step, decrement, solved), kinked, end.face
+    return Solution(step, decrement, solved), kinked, end.face, end.solves
 
 
 class _Search:
@@ -86,6 +91,7 @@ class _Search:
     ):
         self.hessian, self.point, self.tolerance, self.enabled = hessian, point, tolerance, enabled
         self.penalty, self.eps = hessian.objective.penalty, tolerances(point.theta.dtype).eps
+        self.most_solves: Array | int = _MOST_SOLVES
         self.takes_any_steps = bool(
             self.penalty.proximal and self.penalty.proximal.penalty.takes_step_per_weight
         )
@@ -109,7 +115,7 @@ class _Search:
         return jnp.maximum(steps, penalty.admissible(0.1 / self.curvature))
 
     def unfinished(self, s: _State) -> Bool[Array, ""]:
-        going = (s.error == jnp.inf) & (s.solves < _MOST_SOLVES)
+        going = (s.error == jnp.inf) & (s.solves < self.most_solves)
         return self.enabled & going & jnp.isfinite(s.theta).all()
 
     def advance(self, s: _State) -> _State:
@@ -117,7 +123,7 @@ class _Search:
         (on_face, subgradient), root = face.split(penalty), jnp.sqrt(s.steps)
         jacobian, base = face.jacobian(penalty), jnp.where(s.stays, on_face, s.theta)
         gradient = hessian.shift_free(point.gradient + hessian.times(base - point.theta), base)
-        rhs, so_far = -root * (gradient + subgradient), self._energy(base, gradient)
+        rhs, so_far = -root * (gradient + subgradient), self.energy(base, gradient)
 
         def tolerance(decrement: Array) -> Array:
             wanted = jnp.minimum(self.tolerance(decrement + so_far), 1e-2 * decrement)
@@ -142,7 +148,7 @@ class _Search:
         target = s._replace(
             theta=base + move, subgradient=subgradient + (across - jacobian(across)) / root
         )
-        energy = jnp.where(s.stays, self._energy(target.theta, gradient + change), so_far)
+        energy = jnp.where(s.stays, self.energy(target.theta, gradient + change), so_far)
         error, allowed = self._error(target), self._allowed(target.theta, energy, s.solves)
         is_true = s.stays & (cut == 1) & (error <= allowed)
 
@@ -182,7 +188,7 @@ class _Search:
             solves=s.solves + 1,
         )
 
-    def _energy(self, theta: Theta, gradient: Theta) -> Float[Array, ""]:
+    def energy(self, theta: Theta, gradient: Theta) -> Float[Array, ""]:
         """The step's squared length in the Hessian's norm, from the model's `gradient` there."""
         return jnp.abs(((gradient - self.point.gradient) * (theta - self.point.theta)).sum())
 
