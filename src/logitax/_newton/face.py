@@ -59,8 +59,16 @@ class Face(NamedTuple):
 
         `damping` times its diagonal is added to the Hessian.
         """
-        jacobian, shape = self.jacobian(hessian.objective.penalty), self.v.shape
+        rounded, shape = self.jacobian(hessian.objective.penalty), self.v.shape
         floor = (hessian.damping + damping) * hessian.diagonal
+
+        def jacobian(x: Theta) -> Theta:
+            """Exactly one where it is so but for rounding, which would be negative curvature."""
+            along = rounded(x)
+            return jnp.where(
+                jnp.abs(x - along) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x), x, along
+            )
+
         if hessian.matrix is None:
             ones = jnp.ones_like(self.v)
             tangent = jnp.clip(jacobian(ones), 0, 1)  # J's diagonal, if J is diagonal.
