@@ -70,8 +70,9 @@ def step_by_prox(
     end = while_loop(search.unfinished, search.advance, first, enabled)
 
     solved, (theta, subgradient) = end.error < jnp.inf, end.face.split(penalty)
-    # A search that has run off may end on a true pair all the same, since it allows for its length.
-    solved &= ~(((point.gradient + subgradient) * (theta - point.theta)).sum() > point.size)
+    # The error allowed grows with the step, so a search can end on one that climbs past rounding.
+    slope = ((point.gradient + subgradient) * (theta - point.theta)).sum()
+    solved &= ~(slope > 32 * search.eps * point.size)
     step = jnp.where(solved, theta - point.theta, rough)
     # By convexity the subgradient bounds the change too, and it has none of the values' rounding.
     supported = jnp.where(solved, (subgradient * step).sum(), jnp.inf)
