@@ -42,6 +42,22 @@ def test_a_lasso_started_on_the_worse_of_two_near_twins_moves_to_the_better():
 
 
 @pytest.mark.slow
+def test_a_wide_lasso_started_off_along_a_flat_direction_comes_back():
+    """The slope along two near twins hides behind that of a slight error in the other weights."""
+    for seed in range(10):
+        rng, wide = np.random.default_rng(seed), np.zeros((60, 800), np.float32)
+        wide[:, :8] = 1e4 * rng.normal(size=(60, 8))
+        wide[:, 1] = wide[:, 0] + 1e-3 * wide[:, 1]
+        labels = rng.random(60) < 0.5
+        best = lgx.fit(wide, labels, l1=1e-3).model
+        move = np.pad(np.r_[5e-4, -5e-4, 3e-8 * rng.normal(size=6)], (0, 792))
+        start = lgx.LogisticRegression(best.weights + np.float32(move), best.bias)
+        found = lgx.fit(wide, labels, l1=1e-3, init=start, tol=5e-7).model
+        values = [reference.objective(each, wide, labels, l1=1e-3) for each in (found, best)]
+        assert values[0] == pytest.approx(values[1], rel=1e-6)
+
+
+@pytest.mark.slow
 def test_a_saddle_is_not_converged():
     def loss_fn(z, y):
         return 1 + y * (1 + jnp.cos(z)) + (1 - y) * z * z

@@ -252,20 +252,14 @@ def _step_by_products(
 
     def tolerance(decrement: Array) -> Array:
         # Rough steps do while far away, and the root keeps convergence superlinear (Dembo,
-        # Eisenstat and Steihaug, 1982). The last, which is the proof, must be exact. Without a
-        # matrix or kinks, a flat direction shows only once the residual is down to its rounding.
+        # Eisenstat and Steihaug, 1982). The last, which is the proof, must be exact: a flat
+        # direction shows only once the residual is down to its rounding.
         share = decrement / point.size
-        relative = jnp.clip(jnp.sqrt(share) / 8, 1e-6, 0.05 if hessian.matrix is None else 1e-4)
-        if penalty.is_smooth:
-            relative = jnp.where(
-                share < strict, jnp.clip(noise**2 / decrement, 1e-12, 1e-6), relative
-            )
+        rough = jnp.clip(jnp.sqrt(share) / 8, 1e-6, 0.05 if hessian.matrix is None else 1e-4)
+        relative = jnp.where(share < strict, jnp.clip(noise**2 / decrement, 1e-12, 1e-6), rough)
         wanted = decrement * jnp.where(decrement > 0, relative, 0)
-        wanted += (
-            0
-            if penalty.is_smooth
-            else jnp.minimum(eps * point.size * survey.concentration / 16, 1e-2 * decrement)
-        )
+        if not penalty.is_smooth:  # No more than rounding tells a face from its neighbour.
+            wanted += jnp.minimum(noise**2 * point.size, 1e-2 * decrement)
         return wanted if searching is None else jnp.where(searching, eps * decrement, wanted)
 
     unseen, kinked, is_strict = 0.0, None, True
