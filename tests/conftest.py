@@ -10,6 +10,7 @@ from logitax._core.transforms import numpy_promotion
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, and starve the other worker.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share one GPU.
 if jax.__version_info__[:2] == (0, 10):  # This version's newer code generator is twice as slow.
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers share what they compile, for one run.

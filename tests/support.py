@@ -29,6 +29,13 @@ def thorough(*values):
     return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.thorough])
 
 
+def make_mesh(shape, names, **options):
+    """A CPU is split into four devices for the tests, and a GPU cannot be."""
+    if jax.device_count() < np.prod(shape):
+        pytest.skip(f"needs {np.prod(shape)} devices")
+    return jax.make_mesh(shape, names, **options)
+
+
 def peer(l2, total_weight, l1=0.0, **options):
     """scikit-learn's model for these penalties, in the terms of any supported version."""
     options = dict(solver="newton-cholesky", tol=1e-12, max_iter=9999) | options

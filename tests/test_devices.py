@@ -15,10 +15,11 @@ import optax
 import pytest
 import reference
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, replaced, slow_but, synthetic
+from support import assert_close, make_mesh, replaced, slow_but, synthetic
 
 import logitax as lgx
 
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
 GRID = np.array([0.0, 0.1], np.float32)
 
 
@@ -32,7 +33,7 @@ def rows(n=240):
 
 
 def mesh(axis_type=AxisType.Explicit):
-    return jax.make_mesh((4,), ("i",), axis_types=(axis_type,))
+    return make_mesh((4,), ("i",), axis_types=(axis_type,))
 
 
 def sweep(X, y, weight, grid=GRID, **options):
@@ -142,7 +143,7 @@ def test_a_grid_over_devices(way, capsys):
 @pytest.mark.slow
 def test_rows_and_grid_on_two_axes():
     (X, y), grid = synthetic(), np.logspace(-2, 0, 4)
-    two = jax.make_mesh((2, 2), ("rows", "grid"), axis_types=(AxisType.Auto,) * 2)
+    two = make_mesh((2, 2), ("rows", "grid"), axis_types=(AxisType.Auto,) * 2)
 
     def on_devices(**options):
         def local(X, y, grid):

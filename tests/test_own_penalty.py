@@ -9,7 +9,7 @@ import reference
 import scipy.sparse
 from scipy.special import expit
 from sklearn.datasets import load_wine
-from support import assert_close, fit_quietly, slow_but, synthetic, working_women
+from support import assert_close, fit_quietly, make_mesh, slow_but, synthetic, working_women
 
 import logitax as lgx
 
@@ -196,7 +196,7 @@ def test_sparse_rows_devices_and_gradient_descent_agree():
     best = reference.minimise(
         Z, y, lambda w: (((w - 0.2) ** 2).sum() / 20, (w - 0.2) / 10), lower=-0.3
     )
-    mesh = jax.make_mesh((2, 2), ("rows", "grid"))
+    mesh = make_mesh((2, 2), ("rows", "grid"))
 
     @jax.jit
     @jax.shard_map(

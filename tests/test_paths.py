@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 from sklearn.datasets import load_breast_cancer, load_wine
-from support import assert_close, replaced, synthetic
+from support import assert_close, make_mesh, replaced, synthetic
 
 import logitax as lgx
 
@@ -127,7 +127,7 @@ def test_a_failed_fold_never_wins():
 
 @pytest.mark.slow
 def test_cross_validation_over_sharded_rows():
-    mesh = jax.make_mesh((4,), ("i",))
+    mesh = make_mesh((4,), ("i",))
     rows = jax.device_put((np.float32(X), np.float32(y)), jax.NamedSharding(mesh, jax.P("i")))
     run = jax.jit(lambda X, y: lgx.cross_validate(X, y, 4).scores)
     assert_close(run(*rows), run(X, y), 1e-3)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import reference
-from support import assert_close, fit_quietly, synthetic
+from support import assert_close, fit_quietly, make_mesh, synthetic
 
 import logitax as lgx
 
@@ -88,7 +88,7 @@ def test_a_prior_under_grad_on_shards_and_along_a_path():
     def expected(scale):
         return reference.laplace(X, y, np.full(6, scale), 0.5)[0][0]
 
-    mesh, rows = jax.make_mesh((4,), ("rows",)), jax.P("rows")
+    mesh, rows = make_mesh((4,), ("rows",)), jax.P("rows")
     sharded = jax.shard_map(
         lambda *args: first(*args, axis_name="rows"),
         mesh=mesh,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, fit_quietly, synthetic
+from support import assert_close, fit_quietly, make_mesh, synthetic
 
 import logitax as lgx
 
@@ -45,7 +45,7 @@ def test_through_padding_and_rows_of_no_weight():
 @pytest.mark.slow
 def test_through_blocks_and_shards_with_its_gradient():
     X, y, offset, data = problem(20_004, 3)
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
     rows = jax.device_put((X, y, data), jax.NamedSharding(mesh, jax.P("rows")))
 
     def first(X, y, **options):

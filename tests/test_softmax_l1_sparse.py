@@ -14,7 +14,7 @@ import support
 from jax.experimental.sparse import BCOO, BCSR
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.linear_model import LogisticRegression
-from support import assert_close, breast_cancer, replaced, synthetic, thorough
+from support import assert_close, breast_cancer, make_mesh, replaced, synthetic, thorough
 
 import logitax as lgx
 
@@ -172,7 +172,7 @@ def test_a_year_and_its_square_in_a_sparse_matrix(way):
         return lgx.fit(BCOO.fromdense(X, nse=20_000), y, l2=l2, **options)
 
     if way == "shard_map":
-        mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+        mesh = make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
         local = functools.partial(fit, axis_name="i")
         fit = jax.shard_map(local, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
     result = lgx.fit(scipy.sparse.csr_array(X), y, l2=l2) if way == "scipy" else jax.jit(fit)(X, y)
@@ -193,7 +193,7 @@ def sharded(fit, X, y):
     def local(X, y):
         return fit(jax.tree.map(lambda leaf: leaf[0], X), y[0], l2=0.01, axis_name="i")
 
-    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
     return jax.shard_map(local, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())(X, y)
 
 

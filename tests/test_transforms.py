@@ -127,7 +127,8 @@ def test_new_numbers_compile_nothing(compilations):
 )
 def test_a_fit_that_reads_nothing_traced_works_inside_a_trace(transform):
     scaled_loss = transform(lambda scale: scale * lgx.fit(X, y, l2=0.1).loss)
-    assert_close(scaled_loss(jnp.ones(4)), np.full(4, lgx.fit(X, y, l2=0.1).loss), 1e-6)
+    scales = np.ones(jax.device_count(), np.float32)
+    assert_close(scaled_loss(scales), scales * lgx.fit(X, y, l2=0.1).loss, 1e-6)
 
 
 def test_export():

@@ -8,7 +8,7 @@ import pytest
 import reference
 import scipy.sparse
 from jax.experimental.sparse import BCOO
-from support import assert_close, replaced, synthetic, thorough
+from support import assert_close, make_mesh, replaced, synthetic, thorough
 
 import logitax as lgx
 
@@ -66,7 +66,7 @@ def test_a_softmax_path_in_float64(float64):
 @pytest.mark.slow
 def test_sharded_rows_and_the_derivative_in_l1(way):
     X, y = synthetic(N, D)
-    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
 
     def fit(X, y, **options):
         return jax.jvp(lambda l1: lgx.fit(X, y, l1=l1, **options), (0.03,), (1.0,))
@@ -95,7 +95,7 @@ def test_a_sparse_path_that_outgrows_its_working_set(k):
 @pytest.mark.thorough
 def test_a_sweep_of_sparse_working_sets_on_sharded_rows():
     (X, y), strengths = bag_of_words(), np.array([0.03, 0.015, 0.003])
-    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
 
     @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
     def sweep(X, y):
