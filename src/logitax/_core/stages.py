@@ -24,6 +24,7 @@ from .transforms import (
     all_lanes,
     is_outside_any_trace,
     is_traced,
+    max_over_lanes,
     numpy_promotion,
     scan,
     while_loop,
@@ -108,7 +109,7 @@ def repeat_until(done: int, code: Callable[[T], Array], turn: Callable[[T], T], 
         if (np.asarray(codes) == done).all():
             return state
         state = turn(state)
-    return while_loop(lambda state: code(state) != done, turn, state)
+    return while_loop(lambda state: max_over_lanes(code(state) != done), turn, state)
 
 
 def for_each(count: int, body: Callable[[T, Any], tuple[T, Any]], start: T, *reads: Any) -> Any:

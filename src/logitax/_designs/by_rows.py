@@ -116,7 +116,7 @@ class Blocked(Design):
         # More rows mean fewer steps; these cost about as much as one step, or are the least useful.
         wanted = max(64 * d, min(8 * self._rows // self.width, 2**16), 1024)
         stride = self.stride or max(n // wanted, 1)
-        if stride == 1 and self.only_block is not None:
+        if stride == 1:
             return super().sketch(counted)
         sample = self._every(stride) if self.sample is None else self.sample
         if counted is not None:
