@@ -66,6 +66,26 @@ def test_tall_data_with_a_dummy_that_the_sample_misses():
 
 
 @pytest.mark.slow
+def test_a_sample_proves_only_what_holds_for_all_rows():
+    X, y = synthetic(132_001, 5)
+    X, rng, unsampled = np.float32(X), np.random.default_rng(0), np.arange(len(y)) % 16 > 0
+    rare = replaced(X, np.s_[:, 0], rng.random(len(y)) < 2e-3)
+    outliers = replaced(X, np.s_[[1, 2, 3], 0], [1e3, -1e4, 1e5])
+    louder = X * np.where(unsampled[:, None], 1, np.float32([300, 1, 1, 1, 1]))
+    separated_sample = np.where(unsampled, y, X[:, 0] > 0).astype(y.dtype)
+    for rows, labels in (X, y), (rare, y), (outliers, y), (louder, y), (X, separated_sample):
+        result = lgx.fit(rows, labels)
+        assert result.converged and reference.gap(result, rows, labels) < result.optimality + 1e-10
+        best = reference.optimum(rows, labels).weights
+        np.testing.assert_allclose(result.model.weights, best, rtol=5e-4, atol=5e-5)
+    hidden = replaced(X, np.s_[:, 0], unsampled * y * (rng.random(len(y)) < 0.01))
+    assert fit_quietly(hidden, y).status == lgx.Status.SEPARATED
+    lanes = jax.jit(jax.vmap(lgx.fit, (0, None)))(np.stack([X, hidden]), y)
+    assert lanes.status.tolist() == [lgx.Status.CONVERGED, lgx.Status.SEPARATED]
+    assert reference.gap(lanes[0], X, y) < 1e-7
+
+
+@pytest.mark.slow
 def test_a_large_stack_in_chunks_of_lanes():
     X, y = synthetic(1201 * 200)
     X, y = replaced(X.reshape(1201, 200, 5), (700, 0, 0), np.nan), y.reshape(1201, 200)

@@ -69,6 +69,11 @@ PROGRAMS = {
     "tall": (ridge, (500_000, 100)),
     "table": (ridge, (50_000, 2), table(50_000)),
     "choices": (lambda X, y, l2: ridge(lgx.Choices(X), y, l2), (2000, 8), floats(2000, 5, 8)),
+    "temperature": (
+        lambda X, y, _: lgx.fit(lgx.Choices(X), y),
+        (10_000, 1),
+        floats(10_000, 1000, 1),
+    ),
     "prior": (lambda X, y, s: lgx.fit(X, y, penalty=lgx.Prior(s)), SMALL),
     "posterior": (
         lambda X, y, s: lgx.fit(X, y, penalty=lgx.Prior(s + X[:30].T @ X[:30]), use_bias=False),

@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 T = TypeVar("T")
 AxisName = Hashable | None
 
+LEAST_VECTORISED = 64  # A shorter last axis fills no vector registers, so the rows go last.
 _FEW_TERMS = 10
 _MOST_IN_SEQUENCE = 4096
 _MOST_IN_ONE_KERNEL = 32  # Terms of a plain sum.
@@ -152,9 +153,9 @@ def stored(x: Array) -> Array:
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
-def unfused(x: Array) -> Array:
+def unfused(x: Array, least: int = _LEAST_UNFUSED) -> Array:
     """`x`, in a kernel of its own. Fused with a reshape or a slice, it would not be vectorised."""
-    if x.size < _LEAST_UNFUSED:
+    if x.size < least:
         return x
     # XLA may fuse across a barrier, but never into a branch.
     always = lax.optimization_barrier(np.bool_(True))

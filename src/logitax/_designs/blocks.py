@@ -54,16 +54,22 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
         array = array if array.dtype.itemsize != 2 else lax.optimization_barrier((array, start))[0]
         return lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
 
+    def is_within(row: Any) -> Array:
+        return (
+            row < n if sample is None else jnp.where(sample[2], row < _length(sample[0]), row < n)
+        )
+
     def block(i: Any) -> tuple[Any, Any]:
         # The last block ends at the last row, so it begins by overlapping the one before it.
         def part(values: Array) -> Array:
-            is_new = jnp.arange(size) >= (i + 1) * size - n
             own = cut(values, i * size, -1)
-            own = jnp.where(is_new, own, jnp.zeros_like(own)) if overlap else own
-            if sample is None:
+            if sample is not None:
+                spaced = lax.slice_in_dim(values, 0, None, sample[1], -1)
+                own = jnp.where(sample[2], cut(spaced, i * size * sample[2], -1), own)
+            elif not overlap:
                 return own
-            spaced = lax.slice_in_dim(values, 0, None, sample[1], -1)
-            return jnp.where(sample[2], cut(spaced, i * size * sample[2], -1), own)
+            is_new = is_within((i + 1) * size - 1 - jnp.arange(size))
+            return jnp.where(is_new, own, jnp.zeros_like(own))
 
         def of_features(own: Array, spaced: Array | None = None) -> Array:
             if sample is None or spaced is None:
@@ -74,7 +80,7 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
 
         return jax.tree.map(of_features, X, *(sample or ())[:1]), jax.tree.map(part, rows)
 
-    def add(i: Array, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
+    def add(i: Any, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
         sums, per_row = visit(*block(i))
 
         def put(whole: Array, part: Array) -> Array:
@@ -97,10 +103,15 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
     leaves, structure = jax.tree.flatten(sums)
     zeros = [jnp.zeros((2, *each.shape), each.dtype) for each in jax.eval_shape(packed, leaves)]
     per_row = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], n), a.dtype), per_row)
-    blocks: Any = np.int32(count)  # A loop of a known length has a derivative in reverse mode.
-    if sample is not None:
-        blocks = jnp.where(sample[2], np.int32(_length(sample[0]) // size), blocks)
-    totals, per_row = lax.fori_loop(np.int32(0), blocks, add, _like((zeros, per_row), types))
+    first = np.int32(0), _like((zeros, per_row), types)
+    if sample is None:  # A loop of a known length has a derivative in reverse mode.
+        totals, per_row = lax.fori_loop(first[0], np.int32(count), add, first[1])
+    else:
+        _, (totals, per_row) = lax.while_loop(
+            lambda carry: is_within(carry[0] * size),
+            lambda carry: (carry[0] + 1, add(*carry)),
+            first,
+        )
     parts, large, start = [], iter(totals), 0
     for leaf in leaves:
         if leaf.size > _MOST_JOINED:

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_numbers, take_rows
-from .._core.transforms import AxisName, contract, is_traced, unfused
+from .._core.transforms import LEAST_VECTORISED, AxisName, contract, is_traced, unfused
 from .base import Block, Frame, Size, bounded, square
 from .by_rows import ByRows
-from .dense import DenseMatrix
+from .dense import DenseMatrix, find_broken
 
 _FEW_FEATURES = 2  # A matrix product with no more is several times slower than one written out.
 
@@ -50,35 +50,49 @@ class Choices(eqx.Module):
 class ChoiceBlock(Block):
     """Each option's features less the first's, which leaves exact zeros of what all of them share.
 
-    Its logits are `(k, rows)`, though the coefficients have no classes.
+    Its logits are `(k, rows)`, though the coefficients have no classes. With many options it is
+    stored as the user's array is, and its logits are a transposed view.
     """
 
-    matrix: Float[Array, "d k rows"]
+    matrix: Float[Array, "d a b"]
     broken: Bool[Array, " rows"]
+    axes: str = eqx.field(static=True)  # After the first: k for options, n for rows.
 
     def times(self, theta: Array) -> Array:
         if len(self.matrix) > _FEW_FEATURES:
-            return contract("...d,dkn->...kn", theta, self.matrix)
+            return self._turned(contract("...d,dab->...ab", theta, self.matrix))
         terms = (theta[..., j, None, None] * each for j, each in enumerate(self.matrix))
-        return functools.reduce(jnp.add, terms)
+        z = self._turned(functools.reduce(jnp.add, terms))
+        # Fused into a subtraction, a product is not rounded, and a certain option's would differ
+        # from the mean of them all. Along a basis that would pass for curvature.
+        return z if theta.ndim == 1 else unfused(z, least=0)
 
     def weighted_sum(self, r: Array) -> Array:
-        r = self._by_option(r)
+        """A row's own value is shared out among its options."""
+        if r.ndim == 1:
+            k = self.matrix.shape[1 + self.axes.index("k")]
+            means = contract(f"d{self.axes},k->dn", self.matrix, _ones(k, r.dtype)) / k
+            return self.total(means, r)
+        r = self._turned(r)
         if len(self.matrix) > _FEW_FEATURES:
-            return contract("...kn,dkn->...d", r, self.matrix)
-        ones = lax.optimization_barrier(jnp.ones(r.shape[-1], r.dtype))
+            return contract("...ab,dab->...d", r, self.matrix)
+        ones = _ones(r.shape[-1], r.dtype)
         return jnp.stack([self.total(r * each, ones).sum(-1) for each in self.matrix], -1)
 
     def squared(self) -> "ChoiceBlock":
         return self.replace(matrix=square(self.matrix))
 
     def gram(self, r: Array) -> Array:
-        return self.weighted_sum(self.matrix * self._by_option(r))
+        matrix = self._turned(self.matrix)
+        return self.weighted_sum(matrix * (r if r.ndim > 1 else r / matrix.shape[1]))
 
-    def _by_option(self, r: Array) -> Array:
-        """A row's own value is shared out among its options."""
-        k = self.matrix.shape[1]
-        return r if r.ndim > 1 else jnp.broadcast_to(r / k, self.matrix.shape[1:])
+    def _turned(self, values: Array) -> Array:
+        return values if self.axes == "kn" else values.mT
+
+
+def _ones(size: int, dtype: Any) -> Array:
+    """To sum by a product, which is faster. XLA would turn one with known ones into a sum."""
+    return lax.optimization_barrier(jnp.ones(size, dtype))
 
 
 class ChoiceMatrix(ByRows):
@@ -138,11 +152,17 @@ class ChoiceMatrix(ByRows):
 
     def block(self, frame: Frame, narrows: bool = False) -> ChoiceBlock:
         n, k, d = self.values.shape
-        flat = lax.optimization_barrier(self.values.reshape(n, k * d))
-        values = unfused(flat.T).reshape(k, d, n).swapaxes(0, 1)
-        apart = (values - values[:, :1]) * (1 / frame.scale)[:, None, None]
-        rows = DenseMatrix(lax.stop_gradient(flat))
-        return ChoiceBlock(jnp.where(jnp.isfinite(apart), bounded(apart), 0), rows.broken_rows())
+        flat = self.values.reshape(n, k * d)
+        if k >= LEAST_VECTORISED:
+            axes, values = "nk", jnp.moveaxis(self.values, -1, 0)
+            first = unfused(values[..., :1], least=0)
+        else:
+            flat = lax.optimization_barrier(flat)
+            axes, values = "kn", unfused(flat.T).reshape(k, d, n).swapaxes(0, 1)
+            first = values[:, :1]
+        apart = (values - first) * (1 / frame.scale)[:, None, None]
+        matrix = jnp.where(jnp.isfinite(apart), bounded(apart), 0)
+        return ChoiceBlock(matrix, find_broken(flat.astype(matrix.dtype)), axes)
 
     def variances(self, weight: Array, axis_name: AxisName) -> tuple[Array, Array]:
         raise ValueError(

@@ -13,12 +13,11 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import aligned_zeros, widest
 from .._core.exact import power_of_two_near
-from .._core.transforms import AxisName, contract
+from .._core.transforms import LEAST_VECTORISED, AxisName, contract
 from .base import Block, Frame, Layout, Size, bounded, square
 from .blocks import MOST_ROWS_IN_A_SUM
 from .by_rows import Blocked, ByRows
 
-_FEW_COLUMNS = 64  # Shorter rows fill no vector registers, so the matrix is kept by columns.
 _SAMPLED_ROWS = 27  # For the frame: three rounds of medians of three.
 
 
@@ -34,11 +33,7 @@ class DenseBlock(Block):
         # XLA evaluates a quotient once. Given the centre itself, it would find it for each entry.
         factor, shift = 1 / frame.scale[:d], frame.center[:d] / frame.scale[:d]
         matrix = jnp.where(jnp.isfinite(X), bounded(X * factor - shift), 0)
-        # The fastest read of X. No finite row overflows when multiplied by so little.
-        broken = ~jnp.isfinite(
-            contract("np,p->n", lax.stop_gradient(X), jnp.full(d, 1e-20, X.dtype))
-        )
-        ones = (0, len(frame.scale) - d)
+        broken, ones = find_broken(X), (0, len(frame.scale) - d)
         if axes == "pn":  # Transposed before the padding, or XLA would keep both layouts.
             return DenseBlock(jnp.pad(matrix.T, (ones, (0, 0)), constant_values=1), broken, axes)
         return DenseBlock(jnp.pad(matrix, ((0, 0), ones), constant_values=1), broken, axes)
@@ -121,7 +116,7 @@ class DenseMatrix(ByRows):
         return Dense(self, frame, axis_name, layout)
 
     def block(self, frame: Frame, narrows: bool = False) -> DenseBlock:
-        by_columns = self.shape[0] <= MOST_ROWS_IN_A_SUM and self.shape[1] < _FEW_COLUMNS
+        by_columns = self.shape[0] <= MOST_ROWS_IN_A_SUM and self.shape[1] < LEAST_VECTORISED
         return DenseBlock.of(self.values, frame, "pn" if narrows or by_columns else "np")
 
     def variances(self, weight: Array, axis_name: AxisName) -> tuple[Array, Array]:
@@ -169,6 +164,12 @@ class DenseMatrix(ByRows):
         shifted = center & (farthest < 0.9 * jnp.abs(middle))
         size = jnp.where(shifted & (spread > 0), spread, spread + jnp.abs(middle))
         return Frame(jnp.where(shifted, middle, 0), power_of_two_near(size))
+
+
+def find_broken(X: Float[Array, "rows d"]) -> Bool[Array, " rows"]:
+    """The fastest read of X. No finite row overflows when multiplied by so little."""
+    little = jnp.full(X.shape[1], 1e-20, X.dtype)
+    return ~jnp.isfinite(contract("np,p->n", lax.stop_gradient(X), little))
 
 
 def _median_of_medians(sample: Float[Array, "shards rows d"]) -> Float[Array, "shards d"]:

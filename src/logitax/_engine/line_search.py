@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
         promising: whether that could gain more than the objective's rounding.
         best_length: by the secant of the slopes.
         rise: the most by which the step can have raised the objective.
+        shrinkage: the factor on the squared gradient, and so roughly on the gap.
     """
 
     accepted: Bool[Array, ""]
@@ -39,6 +40,7 @@ class Verdict(NamedTuple):
     promising: Bool[Array, ""]
     best_length: Scalar
     rise: Scalar
+    shrinkage: Scalar
     secant: Secant
 
 
@@ -57,7 +59,12 @@ def safe_share(
 
 
 def judge(
-    objective: Objective, old: Point, new: Point, kinked: Scalar | None, is_newtons: Any
+    objective: Objective,
+    survey: Survey,
+    old: Point,
+    new: Point,
+    kinked: Scalar | None,
+    is_newtons: Any,
 ) -> Verdict:
     """Whether the step from `old` to `new` descends. `kinked` bounds a proximal term's change."""
     step, change, eps = (
@@ -66,7 +73,8 @@ def judge(
         jnp.finfo(old.value.dtype).eps,
     )
     l1 = objective.penalty.l1_changes(old.theta, step) if kinked is None else 0
-    slope, product = totals(old.gradient * step + l1, change * step)
+    slopes = (each.gradient**2 / (survey.squares + 1e-30) for each in (old, new))
+    slope, product, before, after = totals(old.gradient * step + l1, change * step, *slopes)
     slope += 0 if kinked is None else kinked
     # Near the optimum, rounding swamps the change in the value, but not yet the slopes. By
     # convexity, the slope at the end bounds the change too.
@@ -86,6 +94,7 @@ def judge(
         promising=retries & (slope < -noise),
         best_length=jnp.nan_to_num(-slope / product),
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
+        shrinkage=after / before,
         secant=Secant(step.ravel(), change.ravel(), product, usable),
     )
 

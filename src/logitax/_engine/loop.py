@@ -2,7 +2,8 @@
 
 A *trial* evaluates the objective at one new point, in one pass over X. The fit's own solver
 proposes such points until it seems near the optimum, and often a ridge then proves that it is.
-Otherwise an *examination* finds the Newton step. That bounds the gap, and is the next trial.
+Otherwise an *examination* finds the Newton step. That bounds the gap, and is the next trial. On
+tall data the first are *glances*, which read only a sample of the rows and often prove enough.
 
 Under `vmap` a lane that is due for an examination waits for the others, so that they all pay for a
 Hessian together.
@@ -30,6 +31,7 @@ from .._core.transforms import (
 )
 from .._newton import (
     MOST_SEARCH_STEPS,
+    Examination,
     Existence,
     Inquiry,
     exact_penalty_bound,
@@ -46,6 +48,7 @@ from .progress import ProgressBar
 
 _NEWTON_PATIENCE = 6  # Examinations without progress.
 _MOST_REPEATS = 6  # Examinations of one point. Exactly collinear columns take four to resolve.
+_MOST_GLANCES = 3  # One may only condition the basis, and one find that a step is left.
 _MOST_LINKED_CLASSES = 2048  # `exact_penalty_bound` needs a matrix of them.
 _WORK_BETWEEN_PAUSES = 2e9  # Multiplications: about a second, after which Ctrl-C is heard.
 
@@ -110,10 +113,18 @@ class Examiner(NamedTuple):
     inquiry: Inquiry
     progress: Progress
     repeats: Int[Array, ""]
+    glances: Int[Array, ""] | None  # How many more may read only the sample.
 
     @staticmethod
     def start(objective: Objective, point: Point) -> "Examiner":
-        return Examiner(Inquiry.start(objective, point.theta), Progress.none(point), jnp.int32(0))
+        glances = jnp.int32(_MOST_GLANCES) if objective.form.glances else None
+        inquiry = Inquiry.start(objective, point.theta)
+        return Examiner(inquiry, Progress.none(point), jnp.int32(0), glances)
+
+    def will_glance(self, s: State) -> Bool[Array, ""] | None:
+        if self.glances is None:
+            return None
+        return (s.phase == Phase.EXAMINE.value) & (self.glances > 0)
 
 
 def begin(
@@ -240,7 +251,10 @@ def _examinations(
 ) -> tuple[State, Examiner]:
     def is_due(carry: tuple[State, Examiner, Any]) -> Array:
         phase = carry[0].phase
-        return (phase >= Phase.EXAMINE.value) & (phase < Phase.DONE.value) & _has_turns(carry[2])
+        due = (phase >= Phase.EXAMINE.value) & (phase < Phase.DONE.value) & _has_turns(carry[2])
+        if (glances := carry[1].will_glance(carry[0])) is None:
+            return due
+        return due & (glances | ~max_over_lanes(glances))
 
     def turn(carry: tuple[State, Examiner, Any]) -> tuple[State, Examiner, Any]:
         loop = Loop.within(objective, survey, options, carry[0].pending)
@@ -351,7 +365,7 @@ class Loop:
             )
             return self.arrive(s, new, finite, s.phase, proposal.is_update)
 
-        verdict = judge(objective, old, new, s.kinked, is_newtons)
+        verdict = judge(objective, self.survey, old, new, s.kinked, is_newtons)
         shrink = jnp.clip(verdict.best_length, 0.1, 0.5)
         retries = verdict.retries & (is_own | is_newtons)
         # A descent only narrows the gap, so what was proven of the last point still holds.
@@ -377,7 +391,12 @@ class Loop:
         stuck = solver.is_stuck(objective, s.steps, progress.idle, s.estimate / old.size)
         s = s._replace(memory=memory, progress=progress)
         due = jnp.where(is_newtons | stuck, due, Phase.SOLVER.value)
-        on_all_rows = self.arrive(s, new, verdict.accepted, due)
+        is_near = False
+        if objective.form.glances:
+            # The estimate is of the last point. A glance is cheap enough to risk on a forecast.
+            allowed = jnp.minimum(self.tol / (2 * objective.form.stride), self.aim(s.steps))
+            is_near = verdict.accepted & (s.estimate * verdict.shrinkage <= allowed * new.size)
+        on_all_rows = self.arrive(s, new, verdict.accepted, due, is_near=is_near)
         if sampled is None:
             return on_all_rows
         return select(
@@ -385,7 +404,13 @@ class Loop:
         )
 
     def arrive(
-        self, s: State, new: Point, moved: Array, due: Array, is_update: Any = True
+        self,
+        s: State,
+        new: Point,
+        moved: Array,
+        due: Array,
+        is_update: Any = True,
+        is_near: Any = False,
     ) -> State:
         """Go to `new` if the fit has `moved`. The `due` phase is next, unless proof is near."""
         objective, rule = self.objective, self.options.early_stopping
@@ -416,6 +441,7 @@ class Loop:
                 is_loose &= self.options.polishes
 
         near = s.estimate <= self.aim(s.steps) * jnp.maximum(s.point.size, self.least_size)
+        near |= is_near
         if self.solver.has_curvature:
             # A few more cheap steps cost less than Newton's, if the ridge's bound is in reach:
             # each gains about a decade or half of one, and Newton's costs a dozen.
@@ -441,6 +467,7 @@ class Loop:
         """Find the Newton step: for the fit to take or to be checked by, or for the search."""
         searching, size = s.phase == Phase.SEARCH.value, s.point.size
         strict = jnp.where(self.is_over(s) | (not self.solver.has_curvature), jnp.inf, 4 * self.tol)
+        sampled = None if examiner.glances is None else max_over_lanes(examiner.will_glance(s))
         exam, inquiry = examine(
             self.objective,
             self.survey,
@@ -449,6 +476,7 @@ class Loop:
             searching if self.searches else None,
             enabled,
             strict,
+            sampled,
         )
         bound = jnp.where(exam.exact, exam.bound, jnp.inf)
         # Until a basis is resolved, its decrement is too small to measure progress by.
@@ -492,7 +520,26 @@ class Loop:
                 self.is_met(s) | (over & ~repeats),
             )
         s = self.enter(s, due, ends | searching, inquiry.searches < MOST_SEARCH_STEPS)
-        return s, Examiner(inquiry, progress, jnp.where(repeats, examiner.repeats + 1, 0))
+        left = None if sampled is None else jnp.int32(0)
+        turned = s, Examiner(inquiry, progress, jnp.where(repeats, examiner.repeats + 1, 0), left)
+        if sampled is None:
+            return turned
+        s, glances = self._after_a_glance(before, exam, examiner.glances)
+        return select(sampled, (s, examiner._replace(inquiry=inquiry, glances=glances)), turned)
+
+    def _after_a_glance(self, s: State, exam: Examination, glances: Any) -> tuple[State, Array]:
+        """End the fit, take the sample's step, or examine again. Also the glances that are left."""
+        aim, theta = self.aim(s.steps), s.point.theta
+        s = s._replace(existence=jnp.maximum(s.existence, exam.existence))
+        # No Newton step follows to settle a rare column's weight, so it must be settled already.
+        (unsettled,) = totals(1.0 * (exam.step**2 > aim * jnp.maximum(theta**2, 0.01)))
+        s = s._replace(estimate=exam.decrement, pending=exam.step, retries=jnp.int32(0))
+        ends = exam.exact & self.is_met(s, exam.bound) & ~(self.options.polishes & (unsettled > 0))
+        # The sample's step gains about two decades.
+        gives_up = self.is_over(s) | (exam.exact & (exam.decrement > 1e4 * aim * s.point.size))
+        due = first_of((exam.exact & ~gives_up, Phase.LEAP), otherwise=Phase.EXAMINE)
+        s = s._replace(bound=jnp.where(ends, exam.bound, s.bound))
+        return self.enter(s, due, ends), jnp.where(gives_up, 0, glances - 1)
 
     def enter(self, s: State, due: Array, ends: Array, may_search: Any = True) -> State:
         """Go on to the phase that is `due`, or if the fit `ends` to what it still needs."""

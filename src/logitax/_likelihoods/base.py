@@ -126,6 +126,14 @@ class Likelihood(Module):
     def terms(self, z: Logits, y: Labels) -> Terms:
         """Accurate even where tiny. Not to be differentiated."""
 
+    def forces(self, z: Logits, y: Labels, weight: PerRow) -> tuple[PerRow, Logits, PerRow]:
+        """All that a trial needs of `terms`: the loss, the weighted residual and the variance.
+
+        A row may have one entry in `z` for all the logits that share their coefficients.
+        """
+        terms = self.terms(z, y)
+        return terms.loss, weight * terms.residual, self.pooled(terms.variance)
+
     def pooled(self, values: Logits) -> Array:
         """The sum over the logits that share their coefficients."""
         return values
@@ -184,6 +192,10 @@ class LogLoss(Likelihood):
     @abc.abstractmethod
     def targets(self, y: Labels) -> PerPair:
         """The labels as a probability for each pair."""
+
+    def tally(self, y: Labels, weight: PerRow, total: Callable[[Array, PerRow], Array]) -> Array:
+        """Each class's weight and then the sum of the squared weights, by a block's `total`."""
+        return total(jnp.vstack([self.targets(y), weight]), weight)
 
     def is_mask(self, offset: Any) -> Any:
         """Where an offset leaves a class no probability."""

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from .._core.tolerances import tolerances
 from .._core.transforms import combine, contract, identity, pair, totals
 from .._designs import Block, square
-from .._objective import Objective, Rows, Survey
+from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta
 from .hessian import loss_matrix, penalty_in
 from .linear import inverse_cholesky
@@ -69,9 +69,15 @@ def _weighs_shifts(objective: Objective) -> bool:
 
 
 def step_in_basis(
-    objective: Objective, survey: Survey, theta: Theta, basis: Basis, jitter: Float[Array, ""]
+    objective: Objective,
+    survey: Survey,
+    point: Point,
+    basis: Basis,
+    jitter: Float[Array, ""],
+    sampled: Bool[Array, ""] | None,
 ) -> BasisStep:
-    loss, penalty = objective.loss, objective.penalty
+    """If it is `sampled`, the sample's curvature stands in for that of all rows."""
+    loss, penalty, theta = objective.loss, objective.penalty, point.theta
     q, limits = len(basis), tolerances(theta.dtype)
 
     contrasts = jnp.moveaxis(loss.balance(jnp.moveaxis(basis, 0, -1)), -1, 0)
@@ -89,13 +95,17 @@ def step_in_basis(
         return gram, slope, size, block.squared().weighted_sum(pair(mass, force * force))
 
     design = objective.design.for_width(q * math.prod(loss.shape))
-    gram, slope, size, columns = design.reduce(visit, objective.rows)
+    gram, slope, size, columns = design.reduce(visit, objective.rows, sampled)
+    gram, size, columns = objective.for_all_rows((gram, size, columns), sampled)
     vectors, of_penalty = basis.reshape(q, -1), penalty.smooth_gradient(theta).ravel()
     squares, columns = vectors * vectors, columns.reshape(2, -1)
     in_loss, moves = (each.reshape(q, -1) for each in (seen**2, contrasts**2 * survey.squares))
-    terms, noise, length, moves = totals(
-        in_loss * columns[0], in_loss * columns[1], squares, moves, axis=-1
+    of_all_rows = () if sampled is None else (vectors * (point.gradient.ravel() - of_penalty),)
+    terms, noise, length, moves, *of_all_rows = totals(
+        in_loss * columns[0], in_loss * columns[1], squares, moves, *of_all_rows, axis=-1
     )
+    if sampled is not None:
+        slope = jnp.where(sampled, of_all_rows[0], slope)
     blur = limits.eps**2 * max(theta.shape[-1] / 32, 1) * terms  # Roundings add up at random.
     is_real = size > _NULL**2 * blur
 

@@ -109,10 +109,14 @@ def examine(
     searching: Any,
     enabled: Any,
     strict: Any = 0.0,
+    sampled: Bool[Array, ""] | None = None,
 ) -> tuple[Examination, Inquiry]:
     """A turn at `point`, or while `searching` at the witness. That is None if it cannot be.
 
     A solve by products is made exact only once the relative gap is below `strict`, or small.
+
+    A turn that is `sampled` reads only the sample. Its rows alone then move to the dual point, each
+    `stride` times as far, which makes the bound that many times the decrement.
     """
     limits, free, stated = tolerances(point.theta.dtype), None, objective.penalty
     objective = objective.replace(
@@ -129,10 +133,12 @@ def examine(
             objective, survey, point, inquiry, free, searching, enabled, jnp.maximum(strict, _NEAR)
         )
     else:
-        step, inquiry = _step_by_matrix(objective, survey, theta, inquiry, free, searching)
+        step, inquiry = _step_by_matrix(objective, survey, point, inquiry, free, searching, sampled)
     direction = step.direction
     growing = None if searching is None else growing_part(loss.balance(direction), theta, survey)
-    vectors = [theta, direction] + ([] if growing is None else [growing])
+    vectors = [theta, objective.for_all_rows(direction, sampled)] + (
+        [] if growing is None else [growing]
+    )
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
         # One product for all of them is the smaller program, but the slower for a few vectors.
@@ -156,7 +162,7 @@ def examine(
         )
 
     slope, remainder, infeasible, n_infeasible, *moved = objective.design.reduce(
-        visit, objective.rows
+        visit, objective.rows, sampled
     )
     decrement, exact, unseen = step.decrement, step.exact, step.unseen
     if step.hessian is not None:
@@ -186,6 +192,8 @@ def examine(
     hidden = (decrement / point.size * outlier) * (infeasible * outlier)
     exact &= outlier < jnp.finfo(theta.dtype).max ** 0.45  # No product has overflowed.
     exact &= loss.is_log_loss | (was_convexified == 0)
+    if sampled is not None:  # Anything doubtful is for all rows to decide.
+        exact &= ~sampled | (step.conditioned & (n_infeasible == 0))
     feasible = exact & (n_infeasible == 0)
     attained, separated = feasible & step.conditioned & loss.is_log_loss, False
     if growing is not None and searching is not None:
@@ -202,7 +210,7 @@ def examine(
         (attained, Existence.ATTAINED),
         otherwise=Existence.UNKNOWN,
     )
-    bound = or_infinite(decrement + unseen + infeasible + hidden)
+    bound = or_infinite(objective.for_all_rows(decrement + unseen, sampled) + infeasible + hidden)
     # A step that is mostly the gradient's rounding may be along a dependence not yet found.
     remainder = remainder / 4 + (step.unseen if step.hessian is None else 0)
     exam = Examination(direction, step.kinked, decrement, bound, exact, remainder, existence)
@@ -210,15 +218,21 @@ def examine(
 
 
 def _step_by_matrix(
-    objective: Objective, survey: Survey, theta: Theta, inquiry: Inquiry, free: Mask, searching: Any
+    objective: Objective,
+    survey: Survey,
+    point: Point,
+    inquiry: Inquiry,
+    free: Mask,
+    searching: Any,
+    sampled: Any,
 ) -> tuple[_Step, Inquiry]:
-    basis, least = inquiry.basis, tolerances(theta.dtype).first_jitter
+    theta, basis, least = point.theta, inquiry.basis, tolerances(point.theta.dtype).first_jitter
     assert basis is not None
     if free is not None:  # The search moves only the unpenalised coefficients.
         basis = jnp.where(
             searching & (inquiry.searches == 0), first_basis(objective, theta) * free, basis
         )
-    step = step_in_basis(objective, survey, theta, basis, inquiry.damping)
+    step = step_in_basis(objective, survey, point, basis, inquiry.damping, sampled)
     jitter = jnp.maximum(
         inquiry.damping * jnp.where(step.failed, JITTER_GROWTH, 1 / JITTER_GROWTH), least
     )

@@ -44,6 +44,11 @@ class Form:
     row_span: bool = False
     stride: int = 0
 
+    @property
+    def glances(self) -> bool:
+        """Whether the first examinations read only that sample. It must be small to repay them."""
+        return self.matrix and self.stride >= 16
+
 
 def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> Form:
     """The cheapest form that gives up no promise, with a head start only if that is allowed."""

@@ -120,28 +120,31 @@ class Objective(Module):
     def evaluate(self, theta: Theta, sampled: Bool[Array, ""] | None = None) -> Point:
         """The value and the gradient, in one pass over X, or over its sample."""
 
-        def visit(block: Block, rows: Rows) -> tuple[Any, Array | None]:
-            share = None if sampled is None else totals(rows.weight)[0]
-            return self.loss_sums(block, rows, rows.logits(block, theta)), share
+        def visit(block: Block, rows: Rows) -> tuple:
+            return self.loss_sums(block, rows, rows.logits(block, theta))
 
         theta = self.penalty.project(theta)
-        sums, share = self.design.reduce(visit, self.rows, sampled)
-        if sampled is not None:
-            sums = jax.tree.map(lambda each: each / jnp.where(sampled, jnp.asarray(share), 1), sums)
+        sums = self.for_all_rows(self.design.reduce(visit, self.rows, sampled), sampled)
         return Point(theta, self.loss.checked(sums[0]), *sums[1:]).penalised(self.penalty)
+
+    def for_all_rows(self, sums: Any, sampled: Bool[Array, ""] | None) -> Any:
+        """If they are the sample's, each of its rows stands for `stride` of them."""
+        if sampled is None:
+            return sums
+        return jax.tree.map(lambda each: jnp.where(sampled, self.form.stride * each, each), sums)
 
     def loss_sums(self, block: Block, rows: Rows, z: Logits, means: bool = False) -> tuple:
         """One block's share of a `Point`'s sums, less the penalty; then of the columns' `means`."""
-        terms = self.loss.terms(z, rows.y)
         if not self.loss.by_class:
-            variance = self.loss.pooled(terms.variance)
-            value, variance = block.total(pair(terms.loss, variance), rows.weight)
-            if means:
-                gradient, of_ones = block.weighted_sum(
-                    rows.weight * pair(terms.residual, jnp.ones_like(z))
-                )
+            loss, force, variance = self.loss.forces(z, rows.y, rows.weight)
+            value, variance = block.total(pair(loss, variance), rows.weight)
+            if means and not self.loss.shape:
+                gradient, of_ones = block.weighted_sum(pair(force, rows.weight))
                 return value, gradient, variance, None, of_ones
-            return value, block.weighted_sum(rows.weight * terms.residual), variance, None
+            gradient = block.weighted_sum(force)
+            # Options have no bias, so nothing is centred on their means.
+            return value, gradient, variance, None, *([jnp.zeros_like(gradient)] if means else [])
+        terms = self.loss.terms(z, rows.y)
         # One wide product is faster than two.
         gradient, moments = block.weighted_sum(rows.weight * pair(terms.residual, terms.variance))
         value = block.total(pair(terms.loss, terms.loss), rows.weight)[0]

@@ -106,7 +106,7 @@ def _survey(
 
     def tally(block: Block, rows: Rows) -> tuple[Array, Any]:
         y, weight, offset = Annotated.plain(rows.y), rows.weight, rows.offset
-        sums = block.total(jnp.vstack([labels.targets(y), weight]), weight)
+        sums = labels.tally(y, weight, block.total)
         if offset is None:
             return sums, None
         is_open, lead = labels.open_pairs(offset, y), labels.pair_logits(offset)
@@ -129,7 +129,7 @@ def _survey(
         bias = objective.loss.log_loss.logits_of(log_shares - lead)
 
     def visit(block: Block, rows: Rows) -> tuple:
-        z = jnp.broadcast_to(bias[..., None], (*labels.shape, len(rows.weight)))
+        z = jnp.broadcast_to(bias[..., None], (*labels.by_class, len(rows.weight)))
         *at_null, means = objective.loss_sums(block, rows, rows.with_offset(z), True)
         squares = block.squared().weighted_sum(rows.weight)
         return means, squares, totals(block.broken * rows.weight)[0], at_null
