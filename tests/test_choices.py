@@ -153,8 +153,10 @@ def test_many_options_with_masks_weights_and_near_certainty(d):
 
 
 @pytest.mark.slow
-def test_a_network_that_is_never_wrong_is_soon_called_separated():
-    z = np.float32(np.random.default_rng(0).normal(size=(200, 100)))
-    z[0, 0] = z[0].max() * (1 + 3e-5)
-    result = fit_quietly(lgx.Choices(z[..., None]), z.argmax(1))
-    assert result.status == lgx.Status.SEPARATED and result.steps < 150
+@pytest.mark.parametrize("k", [5, 100])
+def test_a_network_that_is_never_wrong_is_soon_called_separated(k):
+    for seed in range(6):
+        z = np.float32(np.random.default_rng(seed).normal(size=(200, k)))
+        z[0, 0] = z[0].max() + 7e-5  # So the logits grow to about a million.
+        result = fit_quietly(lgx.Choices(z[..., None]), z.argmax(1))
+        assert result.status == lgx.Status.SEPARATED and result.steps < 150

@@ -78,3 +78,11 @@ def sum_by_group(values: Float[Array, " n"], groups: Int[Array, " n"], count: in
 def _leading_half(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
     return lax.reduce_precision(x, info.nexp, (info.nmant - 1) // 2)
+
+
+def rounded(product: Array) -> Array:
+    """The same number wherever XLA works it out, since it cannot be fused into an addition.
+
+    Otherwise a large logit less the largest would not be zero, and would pass for curvature.
+    """
+    return jnp.maximum(product, jnp.finfo(product.dtype).min)

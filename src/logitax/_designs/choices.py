@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_numbers, take_rows
+from .._core.exact import rounded
 from .._core.transforms import LEAST_VECTORISED, AxisName, contract, is_traced, unfused
 from .base import Block, Frame, Size, bounded, square
 from .by_rows import ByRows
@@ -61,11 +62,8 @@ class ChoiceBlock(Block):
     def times(self, theta: Array) -> Array:
         if len(self.matrix) > _FEW_FEATURES:
             return self._turned(contract("...d,dab->...ab", theta, self.matrix))
-        terms = (theta[..., j, None, None] * each for j, each in enumerate(self.matrix))
-        z = self._turned(functools.reduce(jnp.add, terms))
-        # Fused into a subtraction, a product is not rounded, and a certain option's would differ
-        # from the mean of them all. Along a basis that would pass for curvature.
-        return z if theta.ndim == 1 else unfused(z, least=0)
+        terms = (rounded(theta[..., j, None, None] * each) for j, each in enumerate(self.matrix))
+        return self._turned(functools.reduce(jnp.add, terms))
 
     def weighted_sum(self, r: Array) -> Array:
         """A row's own value is shared out among its options."""

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import aligned_zeros, widest
-from .._core.exact import power_of_two_near
+from .._core.exact import power_of_two_near, rounded
 from .._core.transforms import LEAST_VECTORISED, AxisName, contract
 from .base import Block, Frame, Layout, Size, bounded, square
 from .blocks import MOST_ROWS_IN_A_SUM
@@ -39,7 +39,8 @@ class DenseBlock(Block):
         return DenseBlock(jnp.pad(matrix, ((0, 0), ones), constant_values=1), broken, axes)
 
     def times(self, theta: Array) -> Array:
-        return self._contract(theta, "p", "n")
+        z = self._contract(theta, "p", "n")
+        return rounded(z) if theta.shape[-1] == 1 else z  # XLA makes that a plain product.
 
     def weighted_sum(self, r: Array) -> Array:
         return self._contract(r, "n", "p")
