@@ -126,7 +126,7 @@ class Likelihood(Module):
     def terms(self, z: Logits, y: Labels) -> Terms:
         """Accurate even where tiny. Not to be differentiated."""
 
-    def forces(self, z: Logits, y: Labels, weight: PerRow) -> tuple[PerRow, Logits, PerRow]:
+    def forces(self, z: Array, y: Any, weight: PerRow) -> tuple[PerRow, Logits, PerRow]:
         """All that a trial needs of `terms`: the loss, the weighted residual and the variance.
 
         A row may have one entry in `z` for all the logits that share their coefficients.

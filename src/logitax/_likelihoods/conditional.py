@@ -23,7 +23,7 @@ class Conditional(Softmax):
     def model(self, weights: ArrayLike, bias: ArrayLike | None) -> Model:
         return LogisticRegression(weights, bias)
 
-    def forces(self, z: Logits, y: Labels, weight: PerRow) -> tuple[PerRow, Logits, PerRow]:
+    def forces(self, z: Array, y: Labels, weight: PerRow) -> tuple[PerRow, Logits, PerRow]:
         """With many options, as a binary loss: of the chosen one against all its rivals together.
 
         That takes one exponential and one sum, and nothing cancels. The variance is the rivals'

@@ -94,7 +94,7 @@ def step_in_basis(
         size = contract("qn,n->q", square(changes.reshape(q, -1)), mass.ravel())
         return gram, slope, size, block.squared().weighted_sum(pair(mass, force * force))
 
-    design = objective.design.for_width(q * math.prod(loss.shape))
+    design = objective.design.for_width(2 * q * math.prod(loss.shape))  # Plain and weighed.
     gram, slope, size, columns = design.reduce(visit, objective.rows, sampled)
     gram, size, columns = objective.for_all_rows((gram, size, columns), sampled)
     vectors, of_penalty = basis.reshape(q, -1), penalty.smooth_gradient(theta).ravel()
