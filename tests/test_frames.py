@@ -21,6 +21,8 @@ import statsmodels.formula.api as smf
 from support import assert_close, fit_quietly, make_mesh, slow_but
 
 import logitax as lgx
+from logitax._designs import Layout
+from logitax._input.features import as_features
 from logitax.sklearn import LogisticClassifier, LogisticClassifierCV
 
 rng = np.random.default_rng(0)
@@ -260,6 +262,18 @@ def test_a_failed_save_keeps_the_old_file_and_a_bad_file_is_named(tmp_path, monk
     with pytest.raises(OSError, match="No space"):
         lgx.save(path, lgx.LogisticRegression.zeros(2))
     assert path.read_bytes() == whole and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.usefixtures("internals")
+def test_a_sum_by_level_is_accurate_on_rows_sorted_by_level_and_label():
+    level, labels = np.divmod(np.arange(16_384), 4096)
+    residuals = np.where(labels < 3000, 0.3, -0.8).astype(np.float32)
+    frame = pd.DataFrame(dict(level=level)).astype("category")
+    X = as_features(lgx.Encoder.of(frame)(frame))
+    design = X.design(X.frame(None, True, None).with_bias(True), None, Layout())
+    sums = design.reduce(lambda block, r: block.weighted_sum(r), design.arrange(residuals))
+    exact = np.bincount(level, residuals)
+    assert np.abs(sums[:3] - exact[1:]).max() < 4e-6 * np.abs(residuals[:4096]).sum()
 
 
 @pytest.mark.parametrize("form", ["table", pytest.param("sparse", marks=pytest.mark.slow)])

@@ -11,26 +11,26 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.arrays import pad_last
 from .._core.transforms import contract
 from .base import Span
-from .blocks import MOST_ROWS_IN_A_SUM
 from .tiles import pick
 
 _MOST_CELLS = 256  # Of a group of several factors. They must stay few beside a block's rows.
+_ROWS_IN_A_COPY = 1024  # Sums of more like terms round enough to slow a fit's last steps.
 _MOST_IN_A_MATRIX = 2**17  # Entries. Up to here a product is quicker than a second scatter.
 
 
 class Cells(NamedTuple):
     """The numeric columns come first, as cells of their own, and then each group's cells.
 
-    A scatter adds in sequence, and would drift. So each run of rows has its own copy of the cells.
+    A scatter adds in sequence, and would drift. So the rows are dealt out in turn to several copies
+    of the cells. In a sorted table, that also mixes the signs of the terms that each copy adds.
 
     Attributes:
-        groups: for each, its first cell, the rows in a run, and the cells of a run.
+        groups: for each, its first cell, the number of copies, and the cells of a copy.
         columns: for each cell, the columns in which its rows hold a one, padded with `p`.
     """
 
@@ -44,12 +44,11 @@ class Cells(NamedTuple):
 
     def of_rows(self, crossed: Int[Array, "rows groups"]) -> list[Int[Array, " rows"]]:
         """From each row's cell within its group, as `cell_in_each_group` gives it."""
-        row, cells = lax.iota(np.int32, len(crossed)), []
-        for (first, run, count), cell in zip(self.groups, crossed.T, strict=True):
-            cells.append(
-                first + cell + (lax.div(row, np.int32(run)) * count if run < len(row) else 0)
-            )
-        return cells
+        row = np.arange(len(crossed), dtype=np.int32)
+        return [
+            cell + (first + row % copies * count)
+            for (first, copies, count), cell in zip(self.groups, crossed.T, strict=True)
+        ]
 
     def spread(self, theta: Float[Array, "*k p"]) -> Float[Array, "*k cells"]:
         """The sum of each cell's coefficients."""
@@ -73,9 +72,9 @@ def cells_of(spans: tuple[Span, ...], p: int, rows: int) -> Cells:
     for factors in cross(spans):
         levels = [np.r_[spans[factor].columns, p] for factor in factors]
         cells = np.stack(np.meshgrid(*levels, indexing="ij"), -1).reshape(-1, len(factors))
-        runs = max(round(rows / max(MOST_ROWS_IN_A_SUM, 4 * len(cells))), 1)
-        groups.append((sum(map(len, parts)), math.ceil(rows / runs), len(cells)))
-        parts.append(np.tile(cells, (runs, 1)))
+        copies = max(round(rows / max(_ROWS_IN_A_COPY, 4 * len(cells))), 1)
+        groups.append((sum(map(len, parts)), copies, len(cells)))
+        parts.append(np.tile(cells, (copies, 1)))
     most = max(part.shape[1] for part in parts)
     parts = [np.pad(part, ((0, 0), (0, most - part.shape[1])), constant_values=p) for part in parts]
     return Cells(p, tuple(groups), np.concatenate(parts, dtype=np.int32))
