@@ -37,6 +37,7 @@ class BasisStep(NamedTuple):
         resolved: whether the step is exact. If not, it keeps to the directions in which it is.
         conditioned: whether no direction is so flat that rounding could hide separation along it.
         rounding: what the gradient's rounding may hide of the decrement.
+        removable: the part of that along what may yet prove to be dependences.
     """
 
     direction: Theta
@@ -44,6 +45,7 @@ class BasisStep(NamedTuple):
     resolved: Bool[Array, ""]
     conditioned: Bool[Array, ""]
     rounding: Float[Array, ""]
+    removable: Float[Array, ""]
     basis: Basis
     failed: Bool[Array, ""]
 
@@ -148,8 +150,11 @@ def step_in_basis(
     is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, moves > 0)
     rounding = ((noise + jnp.abs(slack)) * unit) ** 2
     growth = jnp.where(is_held_back, jnp.inf, growth - 1)
-    counts = is_flat, is_real & ~is_resolved
-    decrement, growth, rounding, flat, skipped = totals(half * half, growth, rounding, *counts)
+    # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
+    is_doubtful = (slack != 0) | (growth > gram.ravel()[:: q + 1] * unit * unit / 2)
+    decrement, growth, rounding, removable, flat, skipped = totals(
+        half * half, growth, rounding, is_doubtful * rounding, is_flat, is_real & ~is_resolved
+    )
     is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
     return BasisStep(
         direction=combine(jnp.where(is_resolved, -half, 0), vectors).reshape(theta.shape),
@@ -157,6 +162,7 @@ def step_in_basis(
         resolved=~failed & (jitter * growth < _MOST_JITTER) & (jitter < _MOST_JITTER / 16),
         conditioned=flat == 0,
         rounding=rounding,
+        removable=removable,
         # Dependences go first. The noisiest go last, so that they are mixed into no other.
         basis=vectors.at[jnp.argsort(flatness * is_real)]
         .get(mode="promise_in_bounds", wrap_negative_indices=False)

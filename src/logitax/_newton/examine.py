@@ -97,6 +97,7 @@ class _Step(NamedTuple):
     exact: Bool[Array, ""]
     conditioned: Any = False  # As in `BasisStep`.
     unseen: Any = 0.0  # A gain that the decrement leaves out.
+    removable: Any = 0.0  # As in `BasisStep`.
     kinked: Scalar | None = None
     hessian: Hessian | None = None
 
@@ -212,7 +213,7 @@ def examine(
     )
     bound = or_infinite(objective.for_all_rows(decrement + unseen, sampled) + infeasible + hidden)
     # A step that is mostly the gradient's rounding may be along a dependence not yet found.
-    remainder = remainder / 4 + (step.unseen if step.hessian is None else 0)
+    remainder = remainder / 4 + step.removable
     exam = Examination(direction, step.kinked, decrement, bound, exact, remainder, existence)
     return exam, inquiry._replace(feasible=jnp.int32(feasible), failed=jnp.int32(inquiry.failed))
 
@@ -238,7 +239,12 @@ def _step_by_matrix(
     )
     inquiry = inquiry._replace(basis=step.basis, damping=jitter, failed=step.failed)
     return _Step(
-        step.direction, step.decrement, step.resolved, step.conditioned, step.rounding
+        step.direction,
+        step.decrement,
+        step.resolved,
+        step.conditioned,
+        step.rounding,
+        step.removable,
     ), inquiry
 
 
@@ -303,8 +309,8 @@ def _step_by_products(
         solution.accurate & is_strict,
         False,
         unseen,
-        kinked,
-        hessian,
+        kinked=kinked,
+        hessian=hessian,
     )
     return step, inquiry._replace(failed=~solution.accurate & (inquiry.failed == 0))
 
