@@ -4,6 +4,7 @@ Large ones are centred, scaled and widened as each block is read, so they are ne
 """
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -101,10 +102,12 @@ class Blocked(Design):
             spaced = None if sample is None or sampled is None else (sample, self.stride, sampled)
             return by_blocks(prepare_and_visit, X, rows, spaced, self.width, X.least_block)
 
-        if self.only_block is not None:
-            sums, per_row = _each_shard(visit, self.only_block, rows)
+        if self.only_block is None:
+            sums, per_row = self._each_shard(in_blocks, self._sharded(), rows, self.sample)
+        elif self.shards > 1:
+            sums, per_row = jax.vmap(visit)(self.only_block, rows)
         else:
-            sums, per_row = _each_shard(in_blocks, self._sharded(), rows, self.sample)
+            sums, per_row = self._each_shard(functools.partial(visit, self.only_block), rows)
         sums = jax.tree.map(lambda each: each.sum(0) if len(each) > 1 else each[0], sums)
         return psum(sums, self.axis_name), per_row
 
@@ -135,12 +138,14 @@ class Blocked(Design):
         return jax.tree.map(lambda a: lax.slice_in_dim(a, 0, None, stride, 1), self._sharded())
 
     def _prepared(self, shards: ByRows, narrows: bool = False) -> Block:
-        return _each_shard(lambda X: X.block(self.frame, narrows), shards)
+        """A lone shard's block has no axis of shards, or XLA would keep it in both shapes."""
+        if self.shards > 1:
+            return jax.vmap(lambda X: X.block(self.frame, narrows))(shards)
+        return jax.tree.map(lambda leaf: leaf[0], shards).block(self.frame, narrows)
 
-
-def _each_shard(function: Callable[..., Any], *args: Any) -> Any:
-    if len(jax.tree.leaves(args)[0]) > 1:
-        return jax.vmap(function)(*args)
-    # XLA's unbatched products are faster.
-    outputs = function(*jax.tree.map(lambda leaf: leaf[0], args))
-    return jax.tree.map(lambda leaf: leaf[None], outputs)
+    def _each_shard(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self.shards > 1:
+            return jax.vmap(function)(*args)
+        # XLA's unbatched products are faster.
+        outputs = function(*jax.tree.map(lambda leaf: leaf[0], args))
+        return jax.tree.map(lambda leaf: leaf[None], outputs)

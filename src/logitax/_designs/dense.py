@@ -67,14 +67,14 @@ class Dense(Blocked):
         X = DenseMatrix(self.X.values[:, columns[:count]])
         if block is not None:
             assert block.axes == "pn"
-            matrix = block.matrix[:, columns]
+            matrix = block.matrix[..., columns, :]
             block = block.replace(matrix=matrix, squares=square(matrix))
         return self.replace(X=X, only_block=block, frame=frame, width=count), jnp.ones_like(wanted)
 
     def row_gram(self, center: Array, factor: Array, counted: Array) -> Float[Array, "n n"]:
         """B B' for the columns B = (A - center) * factor, with zeros in the rows not `counted`."""
         block = self.only_block or self._prepared(self._sharded())
-        matrix = ((block.matrix[0] if block.axes == "np" else block.matrix[0].T) - center) * factor
+        matrix = ((block.matrix if block.axes == "np" else block.matrix.T) - center) * factor
         matrix = jnp.where(counted[:, None], matrix, 0)
         return contract("ap,bp->ab", matrix, matrix)
 

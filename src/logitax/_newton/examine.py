@@ -31,7 +31,7 @@ from .separation import (
     raised_and_lowered,
 )
 
-_NEAR = 1e-5  # The relative decrement below which a step may be the last.
+_NEAR = 2e-6  # The relative decrement below which a step may be the last.
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
 _LOOK_AHEAD = 4  # Steps that a penalty's curvature must last for its model to be trusted.
 
