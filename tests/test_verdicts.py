@@ -79,6 +79,17 @@ def test_a_sparse_year_and_its_square_beside_an_empty_row():
 
 
 @pytest.mark.slow
+def test_nearly_collinear_columns_take_no_steps_that_are_only_rounding():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(500, 4))
+        y = rng.random(500) < expit(X[:, 0])
+        X = np.c_[X, X.sum(1) + 5e-4 * rng.normal(size=500)].astype(np.float32)
+        result = lgx.fit(X, y, solver=lgx.Newton())
+        assert result.converged and result.steps <= 7 and reference.gap(result, X, y) < 1e-6
+
+
+@pytest.mark.slow
 def test_firths_method_on_a_rare_variant():
     """With one binary column it adds a half to each cell of the table."""
     for seed, carriers in enumerate([3, 5, 8]):
