@@ -13,7 +13,7 @@ from support import assert_close, synthetic
 
 import logitax as lgx
 from logitax._engine import begin, conclude, minimise
-from logitax._engine.loop import Ending
+from logitax._engine.state import Ending
 from logitax._input import read_arguments
 from logitax._objective import prepare
 

@@ -6,9 +6,9 @@ The loop gathers evidence and names no status. Only `conclude` decides one.
 from .conclude import Conclusion, Solved, conclude, finish, with_derivatives
 from .first_order import GradientDescent
 from .head_start import minimise
-from .loop import State, begin
 from .options import Options
 from .progress import ProgressBar
 from .solver import Solver
 from .solvers import BFGS, LBFGS, Newton, as_solver
+from .state import State, begin
 from .stopping import EarlyStopping, HeldOut, Plateau

@@ -15,8 +15,8 @@ from .._objective import Objective, Point, Problem, Survey
 from .._penalties import Scalar, Theta
 from .coefficients import user_coefficients
 from .derivatives import Optimum, attach_derivatives, forbid_derivatives
-from .loop import Ending, State
 from .options import Options
+from .state import Ending, State
 
 _NEAR = 1e-5  # A fit that ran out of steps further from its infimum is no model to call SEPARATED.
 

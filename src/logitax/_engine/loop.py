@@ -9,13 +9,12 @@ Under `vmap` a lane that is due for an examination waits for the others, so that
 Hessian together.
 """
 
-import enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool
 
 from .._core.exact import reciprocal
 from .._core.stages import is_staged, may_be, repeat_until, stage
@@ -33,155 +32,24 @@ from .._newton import (
     MOST_SEARCH_STEPS,
     Examination,
     Existence,
-    Inquiry,
     exact_penalty_bound,
     examine,
-    known_existence,
     may_separate,
     penalty_bound,
 )
-from .._objective import Objective, Point, Survey, is_nonnegative
-from .._penalties import Scalar, Theta
+from .._objective import Objective, Point, Survey
+from .._penalties import Scalar
 from .line_search import Progress, judge, safe_share
 from .options import Options
 from .progress import ProgressBar
+from .state import Ending, Examiner, Phase, State
 
 _NEWTON_PATIENCE = 6  # Examinations without progress.
 _MOST_REPEATS = 6  # Examinations of one point. Exactly collinear columns take four to resolve.
-_MOST_GLANCES = 3  # One may only condition the basis, and one find that a step is left.
+_GAIN_OF_GLANCES = 1e4  # Two steps by the sample's curvature each gain about two decades.
+_SMALL_WEIGHT = 0.1  # Of a scaled column. Below it, a weight's error is judged absolutely.
 _MOST_LINKED_CLASSES = 2048  # `exact_penalty_bound` needs a matrix of them.
 _WORK_BETWEEN_PAUSES = 2e9  # Multiplications: about a second, after which Ctrl-C is heard.
-
-
-class Phase(enum.IntEnum):
-    """The first four are trials."""
-
-    SAMPLE = 0  # Of the solver's steps, on a sample of the rows.
-    SOLVER = 1  # The same on all rows.
-    LEAP = 2  # Of a pending step to a better start.
-    NEWTON = 3  # Of a pending Newton step.
-    CONFIRM = 4  # A softmax's ridge is forecast to prove the gap. Make sure.
-    EXAMINE = 5
-    SEARCH = 6  # The fit is over, and an examination of the barrier looks for separation.
-    DONE = 7
-
-
-class Ending(enum.IntEnum):
-    """What ended a fit, other than its goal or `max_steps`. The last three come from outside."""
-
-    NONE = 0
-    STUCK = 1
-    EARLY_STOPPING = 2
-    OVERFLOW = 3
-    INVALID_INPUT = 4
-
-
-class State(NamedTuple):
-    """
-    Attributes:
-        bound: the proven gap, or infinity.
-        estimate: the guessed gap.
-        pending: a step to try: in the solver's own phases, only if it `retries`.
-        kinked: with a proximal term, a bound on the kinked part's change along that step.
-        check_below: for a solver without curvature, the estimate that is worth an examination.
-    """
-
-    phase: Int[Array, ""]
-    ending: Int[Array, ""]
-    existence: Int[Array, ""]
-    steps: Int[Array, ""]
-    point: Point
-    bound: Scalar
-    estimate: Scalar
-    pending: Theta
-    kinked: Scalar | None
-    retries: Int[Array, ""]
-    memory: Any
-    progress: Progress
-    check_below: Scalar | None
-    stopping: Any
-    history: Float[Array, " steps"] | None
-
-    @property
-    def is_uninterrupted(self) -> Bool[Array, ""]:
-        return self.ending <= Ending.STUCK.value
-
-
-class Examiner(NamedTuple):
-    """What only examinations need, and trials therefore do not carry."""
-
-    inquiry: Inquiry
-    progress: Progress
-    repeats: Int[Array, ""]
-    glances: Int[Array, ""] | None  # How many more may read only the sample.
-
-    @staticmethod
-    def start(objective: Objective, point: Point) -> "Examiner":
-        glances = jnp.int32(_MOST_GLANCES) if objective.form.glances else None
-        inquiry = Inquiry.start(objective, point.theta)
-        return Examiner(inquiry, Progress.none(point), jnp.int32(0), glances)
-
-    def will_glance(self, s: State) -> Bool[Array, ""] | None:
-        if self.glances is None:
-            return None
-        return (s.phase == Phase.EXAMINE.value) & (self.glances > 0)
-
-
-def begin(
-    objective: Objective,
-    survey: Survey,
-    options: Options,
-    start: Point,
-    valid: Any,
-    attained: Any = False,
-) -> State:
-    """The first state, given whether the penalty is `valid` and an optimum known `attained`."""
-    solver, stopping, history = options.solver, None, None
-    valid &= survey.valid
-    if options.early_stopping is not None:
-        stopping, valid_data = options.early_stopping.init(objective, start)
-        valid &= valid_data
-    for setting in options.settings().values():
-        valid &= is_nonnegative(setting)
-    if not objective.is_standard:
-        valid &= jnp.isfinite(start.value) & jnp.isfinite(start.gradient).all()
-    if options.history:
-        history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
-
-    proposes, unknown = solver.proposes(objective), jnp.full_like(start.value, jnp.inf)
-    # Far worse than no model, the rows have saturated and their curvature says little.
-    is_lost = (
-        solver.has_curvature
-        and objective.is_standard
-        and ~(start.value <= 2 * survey.null.value + 2)
-    )
-    phase = first_of(
-        (~valid, Phase.DONE),
-        (options.max_steps == 0, Phase.EXAMINE),
-        (is_lost, Phase.LEAP),
-        otherwise=Phase.SAMPLE
-        if objective.form.stride
-        else Phase.SOLVER
-        if proposes
-        else Phase.EXAMINE,
-    )
-    return State(
-        phase=phase,
-        ending=first_of((~valid, Ending.INVALID_INPUT), otherwise=Ending.NONE),
-        existence=known_existence(objective, survey, attained),
-        steps=jnp.int32(0),
-        point=start,
-        bound=unknown,
-        estimate=unknown,
-        pending=survey.null.theta - start.theta,
-        kinked=unknown if objective.penalty.proximal else None,
-        retries=jnp.int32(0),
-        memory=solver.init(objective, survey, start) if proposes else None,
-        progress=Progress.none(start),
-        check_below=None if solver.has_curvature else unknown,
-        stopping=stopping,
-        history=history,
-    )
 
 
 def iterate(
@@ -532,11 +400,11 @@ class Loop:
         aim, theta = self.aim(s.steps), s.point.theta
         s = s._replace(existence=jnp.maximum(s.existence, exam.existence))
         # No Newton step follows to settle a rare column's weight, so it must be settled already.
-        (unsettled,) = totals(1.0 * (exam.step**2 > aim * jnp.maximum(theta**2, 0.01)))
+        (unsettled,) = totals(1.0 * (exam.step**2 > aim * jnp.maximum(theta**2, _SMALL_WEIGHT**2)))
         s = s._replace(estimate=exam.decrement, pending=exam.step, retries=jnp.int32(0))
         ends = exam.exact & self.is_met(s, exam.bound) & ~(self.options.polishes & (unsettled > 0))
-        # The sample's step gains about two decades.
-        gives_up = self.is_over(s) | (exam.exact & (exam.decrement > 1e4 * aim * s.point.size))
+        is_far = exam.decrement > _GAIN_OF_GLANCES * aim * s.point.size
+        gives_up = self.is_over(s) | (exam.exact & is_far)
         due = first_of((exam.exact & ~gives_up, Phase.LEAP), otherwise=Phase.EXAMINE)
         s = s._replace(bound=jnp.where(ends, exam.bound, s.bound))
         return self.enter(s, due, ends), jnp.where(gives_up, 0, glances - 1)

@@ -1,0 +1,147 @@
+"""What the loop carries from turn to turn, and how that begins."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.transforms import first_of
+from .._newton import Inquiry, known_existence
+from .._objective import Objective, Point, Survey, is_nonnegative
+from .._penalties import Scalar, Theta
+from .line_search import Progress
+from .options import Options
+
+_MOST_GLANCES = 3  # One may only condition the basis, and one find that a step is left.
+
+
+class Phase(enum.IntEnum):
+    """The first four are trials."""
+
+    SAMPLE = 0  # Of the solver's steps, on a sample of the rows.
+    SOLVER = 1  # The same on all rows.
+    LEAP = 2  # Of a pending step to a better start.
+    NEWTON = 3  # Of a pending Newton step.
+    CONFIRM = 4  # A softmax's ridge is forecast to prove the gap. Make sure.
+    EXAMINE = 5
+    SEARCH = 6  # The fit is over, and an examination of the barrier looks for separation.
+    DONE = 7
+
+
+class Ending(enum.IntEnum):
+    """What ended a fit, other than its goal or `max_steps`. The last three come from outside."""
+
+    NONE = 0
+    STUCK = 1
+    EARLY_STOPPING = 2
+    OVERFLOW = 3
+    INVALID_INPUT = 4
+
+
+class State(NamedTuple):
+    """
+    Attributes:
+        bound: the proven gap, or infinity.
+        estimate: the guessed gap.
+        pending: a step to try: in the solver's own phases, only if it `retries`.
+        kinked: with a proximal term, a bound on the kinked part's change along that step.
+        check_below: for a solver without curvature, the estimate that is worth an examination.
+    """
+
+    phase: Int[Array, ""]
+    ending: Int[Array, ""]
+    existence: Int[Array, ""]
+    steps: Int[Array, ""]
+    point: Point
+    bound: Scalar
+    estimate: Scalar
+    pending: Theta
+    kinked: Scalar | None
+    retries: Int[Array, ""]
+    memory: Any
+    progress: Progress
+    check_below: Scalar | None
+    stopping: Any
+    history: Float[Array, " steps"] | None
+
+    @property
+    def is_uninterrupted(self) -> Bool[Array, ""]:
+        return self.ending <= Ending.STUCK.value
+
+
+class Examiner(NamedTuple):
+    """What only examinations need, and trials therefore do not carry."""
+
+    inquiry: Inquiry
+    progress: Progress
+    repeats: Int[Array, ""]
+    glances: Int[Array, ""] | None  # How many more may read only the sample.
+
+    @staticmethod
+    def start(objective: Objective, point: Point) -> "Examiner":
+        glances = jnp.int32(_MOST_GLANCES) if objective.form.glances else None
+        inquiry = Inquiry.start(objective, point.theta)
+        return Examiner(inquiry, Progress.none(point), jnp.int32(0), glances)
+
+    def will_glance(self, s: State) -> Bool[Array, ""] | None:
+        if self.glances is None:
+            return None
+        return (s.phase == Phase.EXAMINE.value) & (self.glances > 0)
+
+
+def begin(
+    objective: Objective,
+    survey: Survey,
+    options: Options,
+    start: Point,
+    valid: Any,
+    attained: Any = False,
+) -> State:
+    """The first state, given whether the penalty is `valid` and an optimum known `attained`."""
+    solver, stopping, history = options.solver, None, None
+    valid &= survey.valid
+    if options.early_stopping is not None:
+        stopping, valid_data = options.early_stopping.init(objective, start)
+        valid &= valid_data
+    for setting in options.settings().values():
+        valid &= is_nonnegative(setting)
+    if not objective.is_standard:
+        valid &= jnp.isfinite(start.value) & jnp.isfinite(start.gradient).all()
+    if options.history:
+        history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
+
+    proposes, unknown = solver.proposes(objective), jnp.full_like(start.value, jnp.inf)
+    # Far worse than no model, the rows have saturated and their curvature says little.
+    is_lost = (
+        solver.has_curvature
+        and objective.is_standard
+        and ~(start.value <= 2 * survey.null.value + 2)
+    )
+    phase = first_of(
+        (~valid, Phase.DONE),
+        (options.max_steps == 0, Phase.EXAMINE),
+        (is_lost, Phase.LEAP),
+        otherwise=Phase.SAMPLE
+        if objective.form.stride
+        else Phase.SOLVER
+        if proposes
+        else Phase.EXAMINE,
+    )
+    return State(
+        phase=phase,
+        ending=first_of((~valid, Ending.INVALID_INPUT), otherwise=Ending.NONE),
+        existence=known_existence(objective, survey, attained),
+        steps=jnp.int32(0),
+        point=start,
+        bound=unknown,
+        estimate=unknown,
+        pending=survey.null.theta - start.theta,
+        kinked=unknown if objective.penalty.proximal else None,
+        retries=jnp.int32(0),
+        memory=solver.init(objective, survey, start) if proposes else None,
+        progress=Progress.none(start),
+        check_below=None if solver.has_curvature else unknown,
+        stopping=stopping,
+        history=history,
+    )
