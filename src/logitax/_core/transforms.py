@@ -219,8 +219,19 @@ def when(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T, *reads
     """`compute()` where needed. Unlike `lax.cond` under `vmap`, free if no lane needs it."""
     otherwise = _vary(otherwise, _varying_axes(needed, otherwise, reads))
     return lax.cond(
-        max_over_lanes(needed), lambda: select(needed, compute(), otherwise), lambda: otherwise
+        max_over_lanes(needed),
+        lambda: select(_given_any_lane(needed), compute(), otherwise),
+        lambda: otherwise,
     )
+
+
+@jax.custom_batching.custom_vmap
+def _given_any_lane(holds: Bool[Array, ""]) -> Bool[Array, ""]:
+    """A condition that holds in some lane. With no `vmap` it is a constant, and costs nothing."""
+    return jnp.bool_(True)
+
+
+_given_any_lane.def_vmap(lambda size, batched, holds: (holds, batched[0]))
 
 
 def while_loop(keep_going: Callable[[T], Any], body: Callable[[T], T], start: T, *reads: Any) -> T:
