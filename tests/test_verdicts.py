@@ -90,6 +90,40 @@ def test_nearly_collinear_columns_take_no_steps_that_are_only_rounding():
 
 
 @pytest.mark.slow
+def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
+    """Once scaled, their penalty is 1e-14 of the dummy's, whose rounding could swamp it."""
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        a, dummy = rng.normal(size=600), rng.random(600) < 0.3
+        table = np.c_[dummy, 1e7 * a, 1e7 * a, a + rng.normal(size=600)].astype(np.float32)
+        result = lgx.fit(table, rng.random(600) < expit(a + dummy), l2=1e-4)
+        assert_close(result.model.weights[1] / result.model.weights[2], 1, 1e-2)
+
+
+@pytest.mark.slow
+def test_a_weak_ridge_brings_a_start_back_along_a_total_of_columns():
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        counts = rng.poisson(500, (600, 2))
+        table, labels = np.c_[counts, counts.sum(1)], rng.random(600) < 0.3
+        start = lgx.LogisticRegression(np.array([1.0, 1, -1]), 0.0)
+        weights = lgx.fit(table, labels, l2=1e-9, init=start).model.weights
+        assert abs(weights @ start.weights) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("d", [4, 600], ids=["narrow", "wide"])
+@pytest.mark.parametrize("options", [dict(l2=1e9), dict(l2=1.0, l1=10.0)], ids=["ridge", "net"])
+def test_a_softmax_whose_optimum_has_no_weights_ends_from_a_bad_start(d, options):
+    rng = np.random.default_rng(0)
+    start = lgx.SoftmaxRegression(50 * rng.normal(size=(3, d)), np.zeros(3))
+    solver = lgx.Newton() if d == 4 else None
+    table, labels = rng.normal(size=(200, d)), np.arange(200) % 3
+    result = lgx.fit(table, labels, n_classes=3, init=start, solver=solver, **options)
+    assert result.converged and np.abs(result.model.weights).max() < 1e-6
+
+
+@pytest.mark.slow
 def test_firths_method_on_a_rare_variant():
     """With one binary column it adds a half to each cell of the table."""
     for seed, carriers in enumerate([3, 5, 8]):

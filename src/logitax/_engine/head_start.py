@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._core.exact import add_to_last
-from .._core.stages import is_staged, may_be, stage
+from .._core.stages import may_be, stage
 from .._core.transforms import contract, select, when, while_loop
 from .._designs import Block, DenseMatrix, Frame, Layout
 from .._newton import Existence, decide_existence
 from .._objective import Form, Objective, Point, Rows, Survey
 from .._penalties import Penalty, Theta
-from .loop import Loop, confirm, iterate, trials
+from .loop import Loop, iterate, trials
 from .options import Options
 from .progress import ProgressBar
 from .state import Examiner, Phase, State, begin
@@ -39,18 +39,8 @@ def minimise(
     elif objective.form.working_set:
         state = _leap_by_working_sets(objective, survey, options, state, guess)
 
-    def run() -> tuple[State, Any]:
-        end, examiner = iterate(
-            objective, survey, options, state, _examiner(objective, state.point)
-        )
-        return end, examiner.inquiry._replace(basis=None)
-
-    if objective.form.row_span and not is_staged():
-        # Most such fits are over, and would spend longer on setting up a basis for each lane.
-        idle = Examiner.start(objective, state.point).inquiry._replace(basis=None)
-        end, inquiry = when(state.phase != Phase.DONE.value, run, (state, idle))
-    else:
-        end, inquiry = run()
+    end, examiner = iterate(objective, survey, options, state, _examiner(objective, state.point))
+    inquiry = examiner.inquiry._replace(basis=None)
     if options.progress:
         _close_bar(end.steps)
     if (
@@ -86,16 +76,8 @@ def _inner(options: Options) -> Options:
     return options.replace(max_steps=_MOST_INNER_STEPS, history=0, progress=False, searches=False)
 
 
-def _land(loop: Loop, s: State, found: Point, moved: Array, bound: Array, estimate: Array) -> State:
-    may_move = (s.phase != Phase.DONE.value) & (loop.options.max_steps > 0)
-    known = s._replace(
-        bound=jnp.where(moved, bound, jnp.inf), estimate=jnp.where(moved, estimate, jnp.inf)
-    )
-    return select(
-        may_move,
-        loop.arrive(known, found, moved, jnp.where(moved, Phase.EXAMINE.value, s.phase)),
-        s,
-    )
+def _may_move(options: Options, s: State) -> Bool[Array, ""]:
+    return (s.phase != Phase.DONE.value) & (options.max_steps > 0)
 
 
 @stage
@@ -123,13 +105,22 @@ def _leap_in_row_span(objective: Objective, survey: Survey, options: Options, s:
 
     means, squares = small.design.reduce(moments, small.rows)
     bias = survey.null.theta[..., d:]
-    start = small.evaluate(jnp.concatenate([jnp.zeros((*bias.shape[:-1], n), l2.dtype), bias], -1))
-    small_survey = survey._replace(means=means, squares=squares, row_span=None, null=start)
+    zeros = jnp.zeros((*bias.shape[:-1], len(means)), l2.dtype)
+    null = Point(
+        zeros.at[..., n:].set(bias),
+        survey.null.value,
+        zeros,
+        survey.null.variance,
+        None if survey.null.moments is None else zeros,
+    )
+    small_survey = survey._replace(means=means, squares=squares, row_span=None, null=null)
+    # A start of unknown value counts as lost, so the first trial evaluates the null model.
+    start = null._replace(value=jnp.full_like(null.value, jnp.inf))
     # An eighth of the gap leaves room for the way back.
     inner = _inner(options).replace(
         tol=options.tolerance(l2.dtype) / 8, chose_tol=jnp.logical_not(options.polishes)
     )
-    first = begin(small, small_survey, inner, start, (s.phase != Phase.DONE.value) & (l2 > 0))
+    first = begin(small, small_survey, inner, start, _may_move(options, s) & (l2 > 0))
     end = trials(small, small_survey, inner, first, None)
 
     factors = jnp.where(span.spectrum > 0, n**0.5 / span.spectrum, 0)
@@ -138,10 +129,11 @@ def _leap_in_row_span(objective: Objective, survey: Survey, options: Options, s:
     sums = design.reduce(lambda block, r: block.weighted_sum(r), design.arrange(of_rows))
     theta = (sums - span.center * of_rows.sum(-1, keepdims=True)) * (scale / span.unit) ** 2
     theta = jnp.concatenate([theta[..., :d], end.point.theta[..., n:]], -1)
-    found = objective.evaluate(add_to_last(theta, -(theta * span.center).sum(-1)))
-    loop = Loop(objective, survey, options)
-    s = _land(loop, s, found, found.value < s.point.value, s.bound, end.estimate)
-    return confirm(objective, survey, options, s)
+    return s._replace(
+        phase=jnp.where(_may_move(options, s), Phase.LEAP.value, s.phase),
+        pending=add_to_last(theta, -(theta * span.center).sum(-1)) - s.point.theta,
+        estimate=end.estimate,
+    )
 
 
 @stage
@@ -173,7 +165,9 @@ def _leap_by_working_sets(
         narrow = objective.replace(
             design=design, penalty=jax.tree.map(take, objective.penalty), form=form
         )
-        null = survey.null._replace(theta=take(survey.null.theta))
+        null = survey.null._replace(
+            theta=take(survey.null.theta), gradient=take(survey.null.gradient)
+        )
         its_survey = survey._replace(
             means=take(survey.means), squares=take(survey.squares), null=null
         )
@@ -195,18 +189,16 @@ def _leap_by_working_sets(
         point = select(better, found, point)
         return point, point.theta, moved | better, bound, estimate, goes_on, count + 1
 
-    start, enabled = s.point.theta if guess is None else guess, s.phase != Phase.DONE.value
-    first = (
-        s.point,
-        start,
-        jnp.bool_(False),
-        s.bound,
-        s.estimate,
-        enabled & (options.max_steps > 0),
-        jnp.int32(0),
-    )
+    enabled, is_lost = _may_move(options, s), s.phase == Phase.LEAP.value
+    point = select(is_lost, survey.null.penalised(objective.penalty), s.point)
+    start = point.theta if guess is None else jnp.where(is_lost, point.theta, guess)
+    first = point, start, is_lost, s.bound, s.estimate, enabled, jnp.int32(0)
     found, _, moved, bound, estimate, *_ = while_loop(lambda carry: carry[5], solve_a_set, first)
-    return _land(Loop(objective, survey, options), s, found, moved, bound, estimate)
+    known = s._replace(
+        bound=jnp.where(moved, bound, jnp.inf), estimate=jnp.where(moved, estimate, jnp.inf)
+    )
+    loop = Loop(objective, survey, options)
+    return select(enabled, loop.arrive(known, found, moved, jnp.int32(Phase.EXAMINE.value)), s)
 
 
 def _kkt_ratios(objective: Objective, point: Point) -> Float[Array, " p"]:

@@ -65,8 +65,12 @@ def judge(
     new: Point,
     kinked: Scalar | None,
     is_newtons: Any,
+    is_settled: Any,
 ) -> Verdict:
-    """Whether the step from `old` to `new` descends. `kinked` bounds a proximal term's change."""
+    """Whether the step from `old` to `new` descends. `kinked` bounds a proximal term's change.
+
+    A Newton step `is_settled` if the rows have shown that its quadratic model holds.
+    """
     step, change, eps = (
         new.theta - old.theta,
         new.gradient - old.gradient,
@@ -85,6 +89,8 @@ def judge(
     descends = (least < _ARMIJO * jnp.minimum(slope, 0)) | (
         is_newtons & (jnp.abs(seen) < eps * old.size / 2)
     )
+    # A long one along collinear columns magnifies the slopes' rounding. Only the value can tell.
+    descends |= is_settled & (rise < noise)
     accepted = jnp.isfinite(new.value) & (descends | ~jnp.isfinite(old.value))
     retries = ~accepted & (slope < -eps * noise) & jnp.isfinite(slope)
     usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)

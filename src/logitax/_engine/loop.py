@@ -68,8 +68,8 @@ def iterate(
         state, examiner = carry
         if may_be(state.phase, *range(Phase.CONFIRM)):
             state = trials(objective, survey, options, state, most_turns)
-        if options.solver.proposes(objective) and may_be(state.phase, Phase.CONFIRM):
-            state = confirm(objective, survey, options, state)
+        if may_be(state.phase, Phase.CONFIRM):
+            state = _confirm(objective, survey, options, state)
         if may_be(state.phase, Phase.EXAMINE, Phase.SEARCH):
             return _examinations(objective, survey, options, state, examiner, most_turns)
         return state, examiner
@@ -96,7 +96,7 @@ def trials(
 
 
 @stage
-def confirm(objective: Objective, survey: Survey, options: Options, s: State) -> State:
+def _confirm(objective: Objective, survey: Survey, options: Options, s: State) -> State:
     if not Loop(objective, survey, options).must_confirm:
         return s
 
@@ -158,9 +158,12 @@ class Loop:
         self.tol = options.tolerance(survey.means.dtype)
         self.searches = options.searches and objective.is_standard_but_for_priors
         self.is_coupled = bool(objective.loss.by_class) and objective.has_free_bias
-        classes = survey.null.variance.size
+        # Where every step is Newton's, its own bound comes sooner.
         self.must_confirm = (
-            self.is_coupled and objective.is_standard and classes <= _MOST_LINKED_CLASSES
+            self.is_coupled
+            and objective.is_standard
+            and (self.solver.proposes(objective) or objective.form.row_span)
+            and survey.null.variance.size <= _MOST_LINKED_CLASSES
         )
         # Under separation the objective may run to zero, so that no gap is small beside it.
         self.least_size = (
@@ -216,6 +219,8 @@ class Loop:
                 proposal.estimate,
             )
         share, estimate = safe_share(objective, self.survey, old.theta, step, terms)
+        if objective.form.row_span:  # That leap goes to an optimum, however far it is.
+            share = jnp.where(s.phase == Phase.LEAP.value, 1, share)
         if proposal is not None:
             s = s._replace(estimate=jnp.where(is_own, jnp.abs(estimate), s.estimate))
         if s.kinked is not None:
@@ -233,7 +238,8 @@ class Loop:
             )
             return self.arrive(s, new, finite, s.phase, proposal.is_update)
 
-        verdict = judge(objective, self.survey, old, new, s.kinked, is_newtons)
+        is_settled = is_newtons & (s.estimate == 0)
+        verdict = judge(objective, self.survey, old, new, s.kinked, is_newtons, is_settled)
         shrink = jnp.clip(verdict.best_length, 0.1, 0.5)
         retries = verdict.retries & (is_own | is_newtons)
         # A descent only narrows the gap, so what was proven of the last point still holds.

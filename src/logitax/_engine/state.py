@@ -14,6 +14,7 @@ from .line_search import Progress
 from .options import Options
 
 _MOST_GLANCES = 3  # One may only condition the basis, and one find that a step is left.
+_SAME_VALUE = 1.001  # Two roundings of one objective are well within this factor.
 
 
 class Phase(enum.IntEnum):
@@ -112,11 +113,11 @@ def begin(
         history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
 
     proposes, unknown = solver.proposes(objective), jnp.full_like(start.value, jnp.inf)
-    # Far worse than no model, the rows have saturated and their curvature says little.
+    # From a start worse than no model, a descent can saturate every row and lose all curvature.
     is_lost = (
         solver.has_curvature
         and objective.is_standard
-        and ~(start.value <= 2 * survey.null.value + 2)
+        and ~(start.value <= _SAME_VALUE * survey.null.penalised(objective.penalty).value)
     )
     phase = first_of(
         (~valid, Phase.DONE),

@@ -104,8 +104,9 @@ class Softmax(LogLoss):
         total = sum_over(odds, 0)
         certain = total < 1.01
         rest = jnp.where(certain, sum_over(jnp.where(odds > 0.5, 0, odds), 0), total - 1)
-        p = odds / (1 + rest)
-        not_p = jnp.where(certain & (odds > 0.5), rest / (1 + rest), 1 - p)
+        top = 1 / (1 + rest)
+        p = odds * top
+        not_p = jnp.where(certain & (odds > 0.5), rest * top, 1 - p)
         residual = p * (1 - targets) - not_p * targets
         terms = Terms(sum_over(targets * behind, 0) + jnp.log1p(rest), residual, p * not_p, p)
         if self.is_barrier is None:

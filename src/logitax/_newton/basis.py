@@ -118,7 +118,8 @@ def step_in_basis(
     noise = is_real * limits.eps * jnp.sqrt(noise) / 2
     slack = jnp.where(size < _DOUBTFUL**2 * blur, 4 * noise, 0)
     slack = jnp.clip(slope, -slack, slack)
-    slope = is_real * (slope - slack) + totals(is_entry * vectors * of_penalty, axis=-1)[0]
+    penalised = jnp.where(is_entry, vectors, 0)
+    slope = is_real * (slope - slack) + totals(penalised * of_penalty, axis=-1)[0]
 
     # Where all of a column's rows have faded, a step along it is rounding even if nothing cancels.
     masses = columns[0] + jnp.broadcast_to(survey.squares, theta.shape).ravel() / 100
@@ -126,7 +127,7 @@ def step_in_basis(
     # would otherwise cancel for no purpose.
     ridge = limits.eps**3 * masses.reshape(theta.shape)
     matrix = jnp.where(is_real & is_real[:, None], gram, 0) + penalty_in(
-        objective, theta, basis, ridge
+        objective, theta, penalised.reshape(basis.shape), ridge
     )
     own, size = matrix.ravel()[:: q + 1], jnp.where(is_real, size, 0)
     least = jnp.maximum(_LEAST_CURVATURE * size, (_LEAST_CURVATURE * slope) ** 2)
