@@ -148,6 +148,18 @@ def _add_each(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(map(lax.add, a, b))
 
 
+def at_least_cost(costs: Array, *values: ArrayLike) -> tuple[Array, ...]:
+    """The least of `costs` over the last two axes, and the `values` there. It is one kernel."""
+
+    def cheaper(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        return select(b[0] < a[0], b, a)
+
+    arrays = jnp.broadcast_arrays(costs, *values)
+    none = np.array(np.inf, costs.dtype), *(np.zeros((), each.dtype) for each in arrays[1:])
+    arrays, none = vary_like((tuple(arrays), none), arrays)
+    return lax.reduce(arrays, none, cheaper, (costs.ndim - 2, costs.ndim - 1))
+
+
 def stored(x: Array) -> Array:
     """`x`, computed once and laid out by rows, where XLA would work it out anew at each use."""
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from .._core.exact import power_of_two_near, reciprocal, split_dot
 from .._core.tolerances import tolerances
-from .._core.transforms import pmin, totals, when
+from .._core.transforms import at_least_cost, pmin, totals, when
 from .._designs import Block
 from .._newton import rounding_gap
 from .._objective import Objective, Point, Rows, Survey
@@ -84,11 +84,11 @@ def _round_better(
         + slope[..., -1:] * (left + jnp.abs(moves * survey.means))
     )
 
-    best = costs.reshape(*error.shape, -1).argmin(-1)[..., None, None]
-    is_best = jnp.arange(len(units))[:, None] * len(scale) + jnp.arange(len(scale)) == best
-    move, *sums = totals(*(jnp.where(is_best, x, 0) for x in (moves, carried, costs)), axis=-2)
-    carried, cost = totals(*sums, axis=-1)
-    change = move * reciprocal(scale) - jnp.where(is_bias, carried[..., None], 0)
+    columns = jnp.arange(len(scale))
+    cost, move, carried, column = (
+        each[..., None] for each in at_least_cost(costs, moves, carried, columns)
+    )
+    change = jnp.where(is_bias, -carried, (columns == column) * move * reciprocal(scale))
     return coefficients + change, cost.sum()
 
 
