@@ -172,10 +172,14 @@ class Loop:
 
     @staticmethod
     def within(objective: Objective, survey: Survey, options: Options, carry: Array) -> "Loop":
-        moments = {name: getattr(survey, name) for name in ("means", "squares", "outlier")}
+        moments = {
+            name: getattr(survey, name) for name in ("means", "squares", "outlier", "concentration")
+        }
         l2, moments = in_turn((objective.penalty.l2, moments), carry)
-        objective = objective.replace(penalty=objective.penalty.replace(l2=l2))
-        return Loop(objective, survey._replace(**moments), options)
+        loop = Loop(objective, survey, options)
+        loop.objective = objective.replace(penalty=objective.penalty.replace(l2=l2))
+        loop.survey = survey._replace(**moments)
+        return loop
 
     def aim(self, steps: Array) -> Scalar:
         """The relative gap that the estimate must reach.

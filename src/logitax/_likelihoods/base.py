@@ -157,7 +157,7 @@ class Likelihood(Module):
     def balance(self, theta: Array, location: Callable[..., Array] | None = None) -> Array:
         """Shift the coefficients of all classes alike, if that changes no loss.
 
-        Each column is shifted by `location(theta, present)`, or to a mean of zero.
+        Each column is shifted by `location(theta, present, mean)`, or by its mean.
         """
         return theta
 

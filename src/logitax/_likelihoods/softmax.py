@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._core.models import Model, SoftmaxRegression
-from .._core.transforms import sum_over, unfused
+from .._core.transforms import sum_over, totals, unfused
 from .base import Labels, Logits, LogLoss, PerPair, PerRow, Terms, multiplier
 
 # An offset this low masks its class. The masks in use, -1e9 and -inf, stay below it in any dtype.
@@ -143,16 +143,15 @@ class Softmax(LogLoss):
 
     def balance(self, theta: Array, location: Callable[..., Array] | None = None) -> Array:
         present = self.without_absent(jnp.ones(self.n_classes, theta.dtype))
-        if location is None:
-            shift = self.without_absent(theta).sum(0) / jnp.maximum(present.sum(), 1)
-        else:
-            shift = location(theta, present > 0)
+        shift = self.without_absent(theta * (1 / jnp.maximum(present.sum(), 1))).sum(0)
+        if location is not None:
+            shift = location(theta, present > 0, shift)
         return self.without_absent(theta - shift)
 
     def shift_free(self, gradient: Array, share: Array) -> Array:
         share = self.without_absent(share)
-        total = share.sum(0)
-        return gradient - share / jnp.where(total > 0, total, 1) * gradient.sum(0)
+        total, slope = totals(share, gradient, axis=0)
+        return gradient - share / jnp.where(total > 0, total, 1) * slope
 
     def _counted(self, z: Logits | None, y: Labels) -> Bool[Array, "k rows"]:
         """The pairs that have a margin: neither the masked ones nor that of a certain label."""

@@ -268,7 +268,7 @@ def _step_by_products(
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
-    noise = _gradient_noise(survey)
+    noise = _noise_variance(survey)
 
     def tolerance(decrement: Array) -> Array:
         # Rough steps do while far away, and the root keeps convergence superlinear (Dembo,
@@ -276,10 +276,10 @@ def _step_by_products(
         # direction shows only once the residual is down to its rounding.
         share = decrement / point.size
         rough = jnp.clip(jnp.sqrt(share) / 8, 1e-6, 0.05 if hessian.matrix is None else 1e-4)
-        relative = jnp.where(share < strict, jnp.clip(noise**2 / decrement, 1e-12, 1e-6), rough)
+        relative = jnp.where(share < strict, jnp.clip(noise / decrement, 1e-12, 1e-6), rough)
         wanted = decrement * jnp.where(decrement > 0, relative, 0)
         if not penalty.is_smooth:  # No more than rounding tells a face from its neighbour.
-            wanted += jnp.minimum(noise**2 * point.size, 1e-2 * decrement)
+            wanted += jnp.minimum(noise * point.size, 1e-2 * decrement)
         return wanted if searching is None else jnp.where(searching, eps * decrement, wanted)
 
     unseen, kinked, is_strict = 0.0, None, True
@@ -294,7 +294,7 @@ def _step_by_products(
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down
         # until no zero wants to. The Hessian's diagonal says nothing: a twin may give way.
         violation = jnp.maximum(
-            violation - noise * jnp.sqrt(hessian.diagonal) - 4 * eps * penalty.l1, 0
+            violation - jnp.sqrt(noise * hessian.diagonal) - 4 * eps * penalty.l1, 0
         )
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
         (unseen,) = totals(jnp.where(violation > 0, gain, 0))
@@ -315,9 +315,9 @@ def _step_by_products(
     return step, inquiry._replace(failed=~solution.accurate & (inquiry.failed == 0))
 
 
-def _gradient_noise(survey: Survey) -> Scalar:
-    """A few times the rounding in a gradient, over the root of the Hessian's diagonal."""
-    return 4 * jnp.finfo(survey.squares.dtype).eps * jnp.sqrt(survey.concentration)
+def _noise_variance(survey: Survey) -> Scalar:
+    """The square of a few times the rounding in a gradient, over the Hessian's diagonal."""
+    return (4 * jnp.finfo(survey.squares.dtype).eps) ** 2 * survey.concentration
 
 
 def _is_held_back(
@@ -334,9 +334,7 @@ def _is_held_back(
     # The barrier's rows each weigh one, so its sums are not means.
     is_barrier = hessian.objective.loss.is_barrier
     rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
-    is_real = (held > decrement / 100) & (
-        held * held > _gradient_noise(survey) ** 2 * rows * length
-    )
+    is_real = (held > decrement / 100) & (held * held > _noise_variance(survey) * rows * length)
     return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4))
 
 

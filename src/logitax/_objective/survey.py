@@ -140,7 +140,7 @@ def _survey(
         means=means,
         squares=squares,
         correlation=_correlation(objective, support) if form.correlation else None,
-        row_span=_row_span(objective, X.broken_rows(), support) if form.row_span else None,
+        row_span=_row_span(objective, support) if form.row_span else None,
         null=Point(add_to_last(jnp.zeros_like(at_null[1]), bias), *at_null),
         entropy=jnp.where(n_present < 2, 1, entropy),
         concentration=sums[-1],
@@ -168,9 +168,10 @@ def _union(size: int, batched: list[bool], values: Array, support: Array) -> tup
     return _union_over_lanes(values, support.any(0) if shares else support), batched[1] > shares
 
 
-def _row_span(objective: Objective, broken: Array, support: Array | None) -> RowSpan:
+def _row_span(objective: Objective, support: Array | None) -> RowSpan:
     design: Any = objective.design
-    scale, counted = design.frame.scale, ~broken if support is None else support
+    scale = design.frame.scale
+    counted = np.ones(design.X.shape[0], bool) if support is None else support
     is_weight = jnp.arange(len(scale)) < len(scale) - objective.use_bias
     center = jnp.zeros_like(scale)
     if objective.has_free_bias:

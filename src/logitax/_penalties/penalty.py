@@ -169,13 +169,14 @@ class Penalty(Module):
             return theta
         return jnp.where(self.proximal.value(theta) < jnp.inf, theta, self.proximal.prox(theta))
 
-    def location(self, theta: Float[Array, "k p"], present: Bool[Array, " k"]) -> Array:
+    def location(
+        self, theta: Float[Array, "k p"], present: Bool[Array, " k"], mean: Float[Array, " p"]
+    ) -> Array:
         """For each column, the shift of the `present` classes that leaves the least penalty.
 
         With terms of the user's it is a guess, made only if it does no harm. Solvers find the rest.
         """
-        count = jnp.maximum(present.sum(dtype=theta.dtype), 1)
-        shift = mean = jnp.where(present[:, None], theta, 0).sum(0) / count
+        count, shift = jnp.maximum(present.sum(dtype=theta.dtype), 1), mean
         if self.l1 is not None:
             # With i of the K coefficients below the shift, the net is stationary at
             # mean + l1 / l2 * (K - 2 i) / K. That falls with i while the sorted coefficients rise,
