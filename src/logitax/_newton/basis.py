@@ -160,7 +160,7 @@ def step_in_basis(
     return BasisStep(
         direction=combine(jnp.where(is_resolved, -half, 0), vectors).reshape(theta.shape),
         decrement=decrement,
-        resolved=~failed & (jitter * growth < _MOST_JITTER) & (jitter < _MOST_JITTER / 16),
+        resolved=(skipped == 0) & (jitter * jnp.maximum(growth, 16) < _MOST_JITTER) & ~failed,
         conditioned=flat == 0,
         rounding=rounding,
         removable=removable,
