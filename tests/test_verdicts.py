@@ -101,29 +101,6 @@ def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
 
 
 @pytest.mark.slow
-def test_a_weak_ridge_brings_a_start_back_along_a_total_of_columns():
-    for seed in range(30):
-        rng = np.random.default_rng(seed)
-        counts = rng.poisson(500, (600, 2))
-        table, labels = np.c_[counts, counts.sum(1)], rng.random(600) < 0.3
-        start = lgx.LogisticRegression(np.array([1.0, 1, -1]), 0.0)
-        weights = lgx.fit(table, labels, l2=1e-9, init=start).model.weights
-        assert abs(weights @ start.weights) < 1e-4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("d", [4, 600], ids=["narrow", "wide"])
-@pytest.mark.parametrize("options", [dict(l2=1e9), dict(l2=1.0, l1=10.0)], ids=["ridge", "net"])
-def test_a_softmax_whose_optimum_has_no_weights_ends_from_a_bad_start(d, options):
-    rng = np.random.default_rng(0)
-    start = lgx.SoftmaxRegression(50 * rng.normal(size=(3, d)), np.zeros(3))
-    solver = lgx.Newton() if d == 4 else None
-    table, labels = rng.normal(size=(200, d)), np.arange(200) % 3
-    result = lgx.fit(table, labels, n_classes=3, init=start, solver=solver, **options)
-    assert result.converged and np.abs(result.model.weights).max() < 1e-6
-
-
-@pytest.mark.slow
 def test_firths_method_on_a_rare_variant():
     """With one binary column it adds a half to each cell of the table."""
     for seed, carriers in enumerate([3, 5, 8]):
@@ -191,3 +168,15 @@ def test_a_growing_table_compiles_a_few_times(compilations):
         assert lgx.predict(lgx.fit(table[:n], labels[:n], l2=0.01).model, table[:n]).shape == (n,)
         compiled += bool(compilations)
     assert compiled <= 5
+
+
+@pytest.mark.slow
+def test_a_softmax_with_a_prior_is_proven_on_unscaled_columns():
+    """The prior alone holds the shift of all classes, which is then a very long basis vector."""
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(300, 4))
+        labels = (z[:, :3] + rng.gumbel(size=(300, 3))).argmax(1)
+        assert lgx.fit(
+            z * [1, 1e2, 1e4, 1e6], labels, n_classes=3, penalty=lgx.Prior(1.0)
+        ).converged

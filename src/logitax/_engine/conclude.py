@@ -86,7 +86,9 @@ def conclude(
     optimality = jnp.where(bound < point.size, bound / (point.size - bound), jnp.inf)
     converged = s.is_uninterrupted & attained & (optimality <= tol)
     ran_out = s.steps >= options.max_steps
-    is_near = ~ran_out | (s.estimate <= _NEAR * jnp.maximum(point.size, survey.entropy))
+    is_near = s.estimate <= _NEAR * jnp.maximum(point.size, survey.entropy)
+    # Where the user's loss levels off is judged from the last point, so that must be near too.
+    is_near |= ~ran_out & objective.loss.is_log_loss
     stopped_early = s.ending == Ending.EARLY_STOPPING.value
     status = first_of(
         (s.ending == Ending.INVALID_INPUT.value, Status.INVALID_INPUT),

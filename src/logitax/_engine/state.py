@@ -14,7 +14,7 @@ from .line_search import Progress
 from .options import Options
 
 _MOST_GLANCES = 3  # One may only condition the basis, and one find that a step is left.
-_SAME_VALUE = 1.001  # Two roundings of one objective are well within this factor.
+_SAME_VALUE = 1e-3  # Two roundings of one objective differ by far less than this share.
 
 
 class Phase(enum.IntEnum):
@@ -107,18 +107,20 @@ def begin(
         valid &= valid_data
     for setting in options.settings().values():
         valid &= is_nonnegative(setting)
+    # From a start worse than no model, a descent can saturate every row and lose all curvature.
+    # But under the user's own loss, the start is how they choose among local minima.
+    penalty, is_lost = objective.penalty, False
+    null = survey.null.penalised(penalty)
+    if solver.has_curvature and objective.loss.is_log_loss:
+        is_lost = ~(start.value <= null.value + _SAME_VALUE * null.size)
     if not objective.is_standard:
-        valid &= jnp.isfinite(start.value) & jnp.isfinite(start.gradient).all()
+        is_lost &= null.is_finite
+        valid &= start.is_finite | is_lost
+    leap = penalty.project(null.theta) - start.theta
     if options.history:
         history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
 
     proposes, unknown = solver.proposes(objective), jnp.full_like(start.value, jnp.inf)
-    # From a start worse than no model, a descent can saturate every row and lose all curvature.
-    is_lost = (
-        solver.has_curvature
-        and objective.is_standard
-        and ~(start.value <= _SAME_VALUE * survey.null.penalised(objective.penalty).value)
-    )
     phase = first_of(
         (~valid, Phase.DONE),
         (options.max_steps == 0, Phase.EXAMINE),
@@ -137,8 +139,8 @@ def begin(
         point=start,
         bound=unknown,
         estimate=unknown,
-        pending=survey.null.theta - start.theta,
-        kinked=unknown if objective.penalty.proximal else None,
+        pending=leap,
+        kinked=penalty.kinked_change(start.theta, leap) if penalty.proximal else None,
         retries=jnp.int32(0),
         memory=solver.init(objective, survey, start) if proposes else None,
         progress=Progress.none(start),

@@ -70,6 +70,15 @@ def _weighs_shifts(objective: Objective) -> bool:
     return bool(terms and loss.by_class and loss.is_log_loss) and all(t.is_quadratic for t in terms)
 
 
+def _contrasts(objective: Objective, basis: Basis) -> Basis:
+    return jnp.moveaxis(objective.loss.balance(jnp.moveaxis(basis, 0, -1)), -1, 0)
+
+
+def _seen_by_loss(objective: Objective, basis: Basis) -> Basis:
+    """A weak penalty makes a shift long. Its rounding in the logits would swamp that penalty."""
+    return _contrasts(objective, basis) if _weighs_shifts(objective) else basis
+
+
 def step_in_basis(
     objective: Objective,
     survey: Survey,
@@ -82,9 +91,7 @@ def step_in_basis(
     loss, penalty, theta = objective.loss, objective.penalty, point.theta
     q, limits = len(basis), tolerances(theta.dtype)
 
-    contrasts = jnp.moveaxis(loss.balance(jnp.moveaxis(basis, 0, -1)), -1, 0)
-    # A weak penalty makes a shift long, and its rounding in the logits would swamp that penalty.
-    seen = contrasts if _weighs_shifts(objective) else basis
+    contrasts, seen = _contrasts(objective, basis), _seen_by_loss(objective, basis)
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
@@ -141,7 +148,8 @@ def step_in_basis(
     inverse = jnp.where(failed, identity(q).astype(theta.dtype), inverse)
 
     vectors = contract("ab,bp->ap", inverse * jnp.where(is_used, unit, 1), vectors)
-    parts = inverse * unit * slope, inverse * inverse, vectors * vectors * columns[0]
+    seen = _seen_by_loss(objective, vectors.reshape(basis.shape)).reshape(q, -1)
+    parts = inverse * unit * slope, inverse * inverse, seen * seen * columns[0]
     half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
     is_resolved = ~failed & (limits.first_jitter * growth < _MOST_JITTER)
     # A vector that cancels far and is still changing may be a dependence, and gets no step.

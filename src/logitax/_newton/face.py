@@ -21,6 +21,9 @@ from .hessian import Hessian
 from .linear import Solution, conjugate_gradients, damped_inverse
 from .preconditioner import Preconditioner
 
+# A solve leaves out a coefficient whose diagonal is zero. A saturated one's must not underflow.
+_LEAST_DIAGONAL = 1e-30
+
 
 class Face(NamedTuple):
     """Methods work on vectors over the root of `steps`, in which J is symmetric."""
@@ -76,7 +79,8 @@ class Face(NamedTuple):
             tangent = jnp.where(mixed, jnp.maximum(tangent, 0.5), tangent)
             moved = jnp.where(stays, tangent, 1)
             metric, root = hessian.preconditioner, jnp.sqrt(self.steps)
-            diagonal = moved * (moved * self.steps * metric.diagonal + (1 - tangent))
+            own = jnp.maximum(self.steps * metric.diagonal, _LEAST_DIAGONAL)
+            diagonal = moved * (moved * own + (1 - tangent))
             # As it moves along the face, the bias makes up for the columns' means.
             center = root * metric.center
             center = jnp.where(stays, jacobian(center), center) / root[..., -1:]
@@ -91,9 +95,8 @@ class Face(NamedTuple):
                 times(root * (hessian.matrix + jnp.diag(floor.ravel())) * root[:, None], moved)
                 + (units - tangent),
             )
-            least = 1e-8 * contract(
-                "ab,b->a", moved * moved, (self.steps * hessian.diagonal).ravel()
-            )
+            least = jnp.maximum(1e-8 * self.steps * hessian.diagonal, _LEAST_DIAGONAL)
+            least = contract("ab,b->a", moved * moved, least.ravel())
             precondition = damped_inverse(matrix, jnp.maximum(jnp.diagonal(matrix), least))
 
         def multiply(x: Theta) -> Theta:

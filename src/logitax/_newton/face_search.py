@@ -96,8 +96,9 @@ class _Search:
         self.takes_any_steps = bool(
             self.penalty.proximal and self.penalty.proximal.penalty.takes_step_per_weight
         )
-        # Not zero even for an empty or a saturated column, since steps go as one over it.
-        least = 1e-6 * point.size * jnp.maximum(survey.squares, 1e-6)
+        # Not zero even for an empty or a saturated column, since steps go as one over it. But a
+        # mean square far above one is that of outliers, and so short a step would lose the slope.
+        least = 1e-6 * point.size * jnp.clip(survey.squares, 1e-6, 1)
         self.curvature = jnp.maximum(hessian.diagonal, least)
 
     def steps(self, theta: Theta, slope: Theta) -> Theta:

@@ -61,6 +61,10 @@ class Point(NamedTuple):
         """What gaps are relative to. The user's own loss or penalty can be negative."""
         return jnp.abs(self.value)
 
+    @property
+    def is_finite(self) -> Bool[Array, ""]:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+
     def penalised(self, penalty: Penalty, sign: int = 1) -> "Point":
         """With the penalty added, or for a `sign` of -1 taken away."""
         value = totals(penalty.net_values(self.theta))[0] + penalty.terms_value(self.theta)
