@@ -124,7 +124,7 @@ class TestPenalty:
         )
 
     def test_the_location_is_the_best_shift(self, penalty):
-        shifted = self.theta - penalty.location(self.theta, np.ones(4, bool))
+        shifted = self.theta - penalty.location(self.theta, np.ones(4, bool), self.theta.mean(0))
         others = jax.vmap(penalty.value)(shifted + self.moves[:, :1])
         others = others if penalty.is_elastic_net else penalty.value(self.theta)  # A mere guess.
         assert (others >= penalty.value(shifted) - 1e-12).all()

@@ -240,7 +240,7 @@ def when(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T, *reads
 @jax.custom_batching.custom_vmap
 def _given_any_lane(holds: Bool[Array, ""]) -> Bool[Array, ""]:
     """A condition that holds in some lane. With no `vmap` it is a constant, and costs nothing."""
-    return jnp.bool_(True)
+    return vary_like(jnp.bool_(True), holds)
 
 
 _given_any_lane.def_vmap(lambda size, batched, holds: (holds, batched[0]))

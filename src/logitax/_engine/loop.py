@@ -223,7 +223,7 @@ class Loop:
                 proposal.estimate,
             )
         share, estimate = safe_share(objective, self.survey, old.theta, step, terms)
-        share = jnp.where(s.phase == Phase.LEAP.value, 1, share)  # Its end is known to be sound.
+        share = jnp.where(s.phase == Phase.LEAP.value, 1, share)  # It aims at a known point.
         if proposal is not None:
             s = s._replace(estimate=jnp.where(is_own, jnp.abs(estimate), s.estimate))
         if s.kinked is not None:

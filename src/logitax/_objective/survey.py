@@ -171,7 +171,7 @@ def _union(size: int, batched: list[bool], values: Array, support: Array) -> tup
 def _row_span(objective: Objective, support: Array | None) -> RowSpan:
     design: Any = objective.design
     scale = design.frame.scale
-    counted = np.ones(design.X.shape[0], bool) if support is None else support
+    counted = jnp.ones(design.X.shape[0], bool) if support is None else support
     is_weight = jnp.arange(len(scale)) < len(scale) - objective.use_bias
     center = jnp.zeros_like(scale)
     if objective.has_free_bias:
