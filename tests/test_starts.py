@@ -3,7 +3,7 @@
 import numpy as np
 import optax
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 from support import assert_close, fit_quietly, thorough
 
 import logitax as lgx
@@ -58,7 +58,8 @@ def test_a_weak_ridge_brings_a_start_back_along_a_total_of_columns():
         rng = np.random.default_rng(seed)
         counts = rng.poisson(500, (600, 2))
         table, labels = np.c_[counts, counts.sum(1)], rng.random(600) < 0.3
-        start = lgx.LogisticRegression(np.array([1.0, 1, -1]), 0.0)
+        # As good as no model, so that it is not simply left.
+        start = lgx.LogisticRegression(np.array([1.0, 1, -1]), logit(labels.mean()))
         weights = lgx.fit(table, labels, l2=1e-9, init=start).model.weights
         assert abs(weights @ start.weights) < 1e-4
 

@@ -176,7 +176,7 @@ class Loop:
             name: getattr(survey, name) for name in ("means", "squares", "outlier", "concentration")
         }
         l2, moments = in_turn((objective.penalty.l2, moments), carry)
-        loop = Loop(objective, survey, options)
+        loop = Loop(objective, survey, options)  # From the plain values, so all loops share it.
         loop.objective = objective.replace(penalty=objective.penalty.replace(l2=l2))
         loop.survey = survey._replace(**moments)
         return loop
