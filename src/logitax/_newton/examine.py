@@ -170,7 +170,10 @@ def examine(
         # The decrement again, without the gradient's rounding, which collinear columns magnify.
         kinked = penalty.kinked_change(theta, direction) if step.kinked is None else step.kinked
         slope = jnp.abs(slope + totals(penalty.smooth_gradient(theta) * direction)[0] + kinked)
-        is_held_back = _is_held_back(step.hessian, survey, direction, decrement, slope)
+        is_held_back, at_stake = _held_back(step.hessian, survey, direction, decrement, slope)
+        if not penalty.is_smooth:
+            is_held_back |= at_stake > limits.default_tol * point.size
+            unseen += at_stake
         lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)
         inquiry = inquiry._replace(damping=jnp.where(is_held_back, lowered, inquiry.damping))
         exact &= ~is_held_back
@@ -320,22 +323,25 @@ def _noise_variance(survey: Survey) -> Scalar:
     return (4 * jnp.finfo(survey.squares.dtype).eps) ** 2 * survey.concentration
 
 
-def _is_held_back(
+def _held_back(
     hessian: Hessian, survey: Survey, step: Theta, decrement: Scalar, slope: Scalar
-) -> Bool[Array, ""]:
+) -> tuple[Bool[Array, ""], Scalar]:
     """Whether the damping, and not the Hessian, limits a step whose slope is more than rounding.
 
     Along exactly collinear columns the damping limits every step, but the rows show no slope.
+    A weak penalty may have one that rounding hides. So the second result is what the slope that
+    the damping leaves would gain, if it held until the coefficients were gone.
     """
     damping, limits = hessian.damping, tolerances(step.dtype)
     is_bare = hessian.objective.penalty.stiffness(hessian.theta) < damping * hessian.diagonal
-    (length,) = totals(is_bare * hessian.diagonal * hessian.objective.loss.balance(step) ** 2)
+    bare, balanced = is_bare * hessian.diagonal, hessian.objective.loss.balance(step)
+    length, at_stake = totals(bare * balanced**2, damping * bare * jnp.abs(step * hessian.theta))
     held = jnp.minimum(damping * length, slope)
     # The barrier's rows each weigh one, so its sums are not means.
     is_barrier = hessian.objective.loss.is_barrier
     rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
     is_real = (held > decrement / 100) & (held * held > _noise_variance(survey) * rows * length)
-    return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4))
+    return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4)), at_stake
 
 
 def _beyond_the_model(objective: Objective, survey: Survey, point: Point, step: Theta) -> Scalar:

@@ -78,6 +78,13 @@ def step_by_prox(
     supported = jnp.where(solved, (subgradient * step).sum(), jnp.inf)
     kinked = jnp.minimum(penalty.kinked_change(point.theta, step), supported)
     decrement = jnp.abs((point.gradient * step).sum() + kinked) + jnp.where(solved, end.error, 0)
+    if hessian.objective.loss.by_class:  # On a large column, a shift is too flat for any solve.
+        target = point.theta + step
+        shift = hessian.objective.best_shift(target) - target
+        of_kinked = penalty.kinked_change(target, shift)
+        gain = -of_kinked - (penalty.smooth_gradient(target + shift / 2) * shift).sum()
+        shifted = step + shift, kinked + of_kinked, decrement + 2 * gain
+        step, kinked, decrement = select(gain > 0, shifted, (step, kinked, decrement))
     return Solution(step, decrement, solved), kinked, end.face, end.solves
 
 
@@ -109,7 +116,9 @@ class _Search:
         """
         penalty, root = self.penalty, jnp.sqrt(self.curvature)
         if self.takes_any_steps:
-            return 32 / self.curvature  # Long, so that J still shows a weak penalty's curvature.
+            # Long, so that J still shows a weak penalty's curvature. Where weights cancel, a slope
+            # may be gained over their whole length, so its rounding times that must be slight.
+            return jnp.maximum(32 / self.curvature, theta * theta / self.point.size / 4)
         of_theta = penalty.admissible(jnp.abs(theta) / root, longest=True)
         of_slope = penalty.admissible(1 / (jnp.abs(slope) * root + 1e-20))
         enough = 100 * jnp.sqrt(self.eps / self.point.size) * of_theta
