@@ -89,7 +89,9 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
         if (quickly := _quickly.get()) is None:
             return call(*args)
         leaves, structure = jax.tree.flatten(args)
-        new, static = jitted[quickly](quickly, structure, *leaves)
+        # A `vmap` that maps none of these would still compile the stage again.
+        with contextlib.nullcontext() if is_traced(leaves) else jax.core.eval_context():
+            new, static = jitted[quickly](quickly, structure, *leaves)
         (layout, sources), new = static.value, iter(new)
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)
 

@@ -88,14 +88,25 @@ def prepare(
     unpenalised = problem.with_only(Penalty(np.zeros((), problem.dtype)))
     follows_shares = problem.has_free_bias and problem.likelihood.is_log_loss
     follows_shares &= not (problem.firth or problem.has_prior)
-    return _survey(constant(unpenalised), frame, form, Static((axis_name, follows_shares)))
+    # Forms that lay out the rows alike share the passes over them.
+    layout = Form(False, False, working_set=min(form.working_set, 1), stride=form.stride)
+    settings = Static((axis_name, follows_shares))
+    objective, survey, support = _survey(constant(unpenalised), frame, layout, settings)
+    if form.correlation:
+        survey = survey._replace(correlation=_correlation(objective, support))
+    if form.row_span:
+        survey = survey._replace(row_span=_row_span(objective, support))
+    return objective.replace(form=form), survey
 
 
 @stage
 def _survey(
     problem: Problem, frame: Frame | None, form: Form, settings: Static
-) -> tuple[Objective, Survey]:
-    """If the fit `follows_shares`, its bias matches them, and drives out a class that has none."""
+) -> tuple[Objective, Survey, Array | None]:
+    """Also the rows that have weight.
+
+    If the fit `follows_shares`, its bias matches them, and drives out a class that has none.
+    """
     (axis_name, follows_shares), X, support = settings.value, problem.X, None
     if (weight := problem.sample_weight) is not None:
         support = _union_over_lanes(X.values, (weight > 0) & (weight >= 0).all())
@@ -135,12 +146,12 @@ def _survey(
         return means, squares, totals(block.broken * rows.weight)[0], at_null
 
     means, squares, broken, at_null = design.reduce(visit, objective.rows)
-    return objective, Survey(
+    survey = Survey(
         valid=valid & (broken == 0),
         means=means,
         squares=squares,
-        correlation=_correlation(objective, support) if form.correlation else None,
-        row_span=_row_span(objective, support) if form.row_span else None,
+        correlation=None,
+        row_span=None,
         null=Point(add_to_last(jnp.zeros_like(at_null[1]), bias), *at_null),
         entropy=jnp.where(n_present < 2, 1, entropy),
         concentration=sums[-1],
@@ -151,6 +162,7 @@ def _survey(
         lacks_rival=follows_shares & (n_lacking > 0) & (n_present < 2),
         masks=n_masked > 0,
     )
+    return objective, survey, support
 
 
 @jax.custom_batching.custom_vmap
@@ -168,6 +180,7 @@ def _union(size: int, batched: list[bool], values: Array, support: Array) -> tup
     return _union_over_lanes(values, support.any(0) if shares else support), batched[1] > shares
 
 
+@stage
 def _row_span(objective: Objective, support: Array | None) -> RowSpan:
     design: Any = objective.design
     scale = design.frame.scale
@@ -187,6 +200,7 @@ def _row_span(objective: Objective, support: Array | None) -> RowSpan:
     return RowSpan(jnp.where(is_real, spectrum, 0), jnp.where(is_real, vectors, 0), center, unit)
 
 
+@stage
 def _correlation(objective: Objective, support: Array | None) -> Correlation:
     gram = objective.design.sketch(support)
     is_diagonal = identity(len(gram))
