@@ -165,12 +165,7 @@ def _leap_by_working_sets(
         narrow = objective.replace(
             design=design, penalty=jax.tree.map(take, objective.penalty), form=form
         )
-        null = survey.null._replace(
-            theta=take(survey.null.theta), gradient=take(survey.null.gradient)
-        )
-        its_survey = survey._replace(
-            means=take(survey.means), squares=take(survey.squares), null=null
-        )
+        its_survey = survey.of_columns(columns)
         # Without room it takes no step, but Newton's method still gets to start from the guess.
         first = narrow.evaluate(jnp.where(held, take(start), 0))
         state = begin(narrow, its_survey, inner, first, enabled & has_room)

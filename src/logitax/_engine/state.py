@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.models import Model
+from .._core.stages import stage
 from .._core.transforms import first_of
 from .._newton import Inquiry, known_existence
-from .._objective import Objective, Point, Survey, is_nonnegative
+from .._objective import Objective, Point, Problem, Survey, is_nonnegative
 from .._penalties import Scalar, Theta
 from .line_search import Progress
 from .options import Options
@@ -91,6 +93,16 @@ class Examiner(NamedTuple):
         return (s.phase == Phase.EXAMINE.value) & (self.glances > 0)
 
 
+@stage
+def set_out(
+    problem: Problem, prepared: Objective, survey: Survey, init: Model | None, options: Options
+) -> tuple[Objective, State]:
+    """The objective with its penalty, and the first state of a fit from `init`."""
+    objective = prepared.with_penalty_of(problem)
+    start = options.solver.starting_point(objective, survey, init)
+    return objective, begin(objective, survey, options, start, problem.column_penalty()[1])
+
+
 def begin(
     objective: Objective,
     survey: Survey,
@@ -98,8 +110,12 @@ def begin(
     start: Point,
     valid: Any,
     attained: Any = False,
+    guess: Theta | None = None,
 ) -> State:
-    """The first state, given whether the penalty is `valid` and an optimum known `attained`."""
+    """The first state, given whether the penalty is `valid` and an optimum known `attained`.
+
+    A `guess` at the optimum is the first trial.
+    """
     solver, stopping, history = options.solver, None, None
     valid &= survey.valid
     if options.early_stopping is not None:
@@ -116,7 +132,10 @@ def begin(
     if not objective.is_standard:
         is_lost &= null.is_finite
         valid &= start.is_finite | is_lost
-    leap = penalty.project(null.theta) - start.theta
+    target, leaps = null.theta, is_lost
+    if guess is not None:
+        target, leaps = jnp.where(is_lost, target, guess), is_lost | (guess != start.theta).any()
+    leap = penalty.project(target) - start.theta
     if options.history:
         history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
 
@@ -124,7 +143,7 @@ def begin(
     phase = first_of(
         (~valid, Phase.DONE),
         (options.max_steps == 0, Phase.EXAMINE),
-        (is_lost, Phase.LEAP),
+        (leaps, Phase.LEAP),
         otherwise=Phase.SAMPLE
         if objective.form.stride
         else Phase.SOLVER

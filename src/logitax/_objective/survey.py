@@ -29,8 +29,8 @@ _LEAST_VARIANCE = 1e-4  # Of a sampled column's mean square. Less than this may 
 class Correlation(NamedTuple):
     """The eigendecomposition of the columns' correlation matrix, on a sample of rows."""
 
-    spectrum: Float[Array, " p"]
-    vectors: Float[Array, "p p"]  # In rows.
+    spectrum: Float[Array, " q"]
+    vectors: Float[Array, "q p"]  # In rows.
 
     @property
     def may_be_singular(self) -> Bool[Array, ""]:
@@ -79,6 +79,20 @@ class Survey(NamedTuple):
     lacks_class: Bool[Array, ""]
     lacks_rival: Bool[Array, ""]
     masks: Bool[Array, ""]
+
+    def of_columns(self, columns: Any) -> "Survey":
+        def take(values: Any) -> Any:
+            return None if values is None else values[..., columns]
+
+        null, correlation = self.null, self.correlation
+        return self._replace(
+            means=take(self.means),
+            squares=take(self.squares),
+            correlation=correlation and correlation._replace(vectors=take(correlation.vectors)),
+            null=null._replace(
+                theta=take(null.theta), gradient=take(null.gradient), moments=take(null.moments)
+            ),
+        )
 
 
 def prepare(

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .._core.chunks import in_chunks_of_lanes, overflows_the_cache
 from .._core.models import Model, with_encoder
 from .._core.results import FitResult
-from .._core.stages import constant, run, stage
+from .._core.stages import constant, run
 from .._core.transforms import count_lanes, is_traced, mesh_of
 from .._designs import Frame
 from .._engine import (
@@ -17,15 +17,14 @@ from .._engine import (
     Options,
     Plateau,
     Solver,
-    State,
-    begin,
     conclude,
     finish,
     minimise,
+    set_out,
     with_derivatives,
 )
 from .._input import Call, Validation, pad_call, read_arguments, report, trim_result
-from .._objective import Objective, Problem, Survey, prepare, with_units
+from .._objective import Problem, prepare, with_units
 from .predict import LossFunction, Penalties
 
 
@@ -136,19 +135,10 @@ def _fit(problem: Problem, init: Model | None, options: Options) -> tuple[FitRes
         options.form_for(problem, init is not None),
     )
     objective, survey = prepare(problem, form, options.axis_name)
-    objective, start = _begin(problem, objective, survey, init, constant(options))
+    objective, start = set_out(problem, objective, survey, init, constant(options))
     end = minimise(objective, survey, constant(options), start)
     solved = finish(problem, objective, survey, options, *end)
     return solved.result, solved.separating
-
-
-@stage
-def _begin(
-    problem: Problem, objective: Objective, survey: Survey, init: Model | None, options: Options
-) -> tuple[Objective, State]:
-    objective = objective.with_penalty_of(problem)
-    start = options.solver.starting_point(objective, survey, init)
-    return objective, begin(objective, survey, options, start, problem.column_penalty()[1])
 
 
 def _is_a_large_stack(problem: Problem, options: Options) -> bool:
@@ -166,7 +156,7 @@ def _fit_stack(problem: Problem, init: Model | None, options: Options) -> tuple[
     @in_chunks_of_lanes
     def fit_one(problem: Problem, init: Model | None, options: Options) -> tuple[Conclusion, Frame]:
         objective, survey = prepare(problem, form)
-        objective, start = _begin(problem, objective, survey, init, options)
+        objective, start = set_out(problem, objective, survey, init, options)
         end = minimise(objective, survey, options, start)
         return conclude(objective, survey, options, *end), objective.design.frame
 

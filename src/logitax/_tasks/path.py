@@ -14,7 +14,7 @@ from .._core.models import Model, with_encoder
 from .._core.results import FitResult
 from .._core.stages import constant, for_each, run, stage
 from .._core.transforms import T, is_traced, select
-from .._engine import Options, ProgressBar, Solved, State, begin, finish, minimise
+from .._engine import Options, ProgressBar, Solved, State, begin, finish, minimise, set_out
 from .._input import (
     Call,
     as_penalties,
@@ -209,21 +209,18 @@ def walk(
             _show(solved.result.steps, walks_before * grid.size + i + 1, n_walks * grid.size)
         return _extend(trail, solved, this_objective.penalty, options, descending, i), keep(solved)
 
-    first, descending, rank = _set_out(request, objective, survey, lambdas)
+    penalised, start = set_out(request.problem, objective, survey, request.init, constant(options))
+    first, descending, rank = _plan(start.point, penalised.penalty, lambdas)
     reads = request.problem.penalty, request.problem.terms, grid, options.settings()
     kept = for_each(grid.size, fit_next, first, reads)
     return jax.tree.map(lambda stack: stack[rank], kept)
 
 
 @stage
-def _set_out(
-    request: Request, objective: Objective, survey: Survey, lambdas: Array
-) -> tuple[_Trail, Array, Array]:
+def _plan(first: Point, penalty: Penalty, lambdas: Array) -> tuple[_Trail, Array, Array]:
     """The trail before any fit, the grid in descending order, and each penalty's place in that."""
-    objective = objective.with_penalty_of(request.problem)
-    first = constant(request.options).solver.starting_point(objective, survey, request.init)
     nowhere, order = jnp.full((), jnp.inf, first.value.dtype), jnp.argsort(-lambdas)
-    first = first.penalised(objective.penalty, -1)
+    first = first.penalised(penalty, -1)
     trail = _Trail(first, nowhere, first.theta, nowhere, jnp.bool_(False))
     return trail, lambdas[order], jnp.argsort(order)
 
@@ -235,11 +232,10 @@ def _aim(
     problem, strength = request.grid.apply(request.problem, lambdas[i]), constant(lambdas[i])
     objective, options = objective.with_penalty_of(problem), constant(request.options)
     start, guess = trail.point.penalised(objective.penalty), trail.predict(jnp.log(strength))
-    if not objective.form.working_set and options.solver.has_curvature:
-        ahead = objective.evaluate(guess)
-        start = select(ahead.value <= start.value, ahead, start)
     valid, attained = problem.column_penalty()[1], trail.attained & (strength > 0)
-    return problem, objective, begin(objective, survey, options, start, valid, attained), guess
+    trial = None if objective.form.working_set else guess
+    state = begin(objective, survey, options, start, valid, attained, trial)
+    return problem, objective, state, guess
 
 
 @stage

@@ -10,16 +10,35 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from ..._core.models import Model, check_model, with_encoder, without_nan
+from ..._core.exact import about
+from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.results import ConvergenceWarning
 from ..._core.stages import constant, run, stage
 from ..._core.transforms import Static, T, is_traced
 from ..._core.warn import warn
-from ..._designs import Choices
-from ..._engine import Newton, Options, State, begin, minimise
-from ..._input import OBJECTIVE, check_keywords, explain_invalid, names_of, pad_problem, problem_for
+from ..._designs import Choices, Frame
+from ..._engine import Newton, Options, State, as_solver, minimise, set_out
+from ..._input import (
+    OBJECTIVE,
+    check_keywords,
+    explain_invalid,
+    names_of,
+    pad_call,
+    pad_problem,
+    problem_for,
+)
+from ..._likelihoods import Likelihood
 from ..._newton import Existence
-from ..._objective import Objective, Problem, Survey, choose_form, prepare, with_units
+from ..._objective import (
+    Form,
+    Objective,
+    Problem,
+    Survey,
+    choose_form,
+    make_objective,
+    prepare,
+    with_units,
+)
 from ..._penalties import Theta
 
 _MOST_AT_ONCE = 2**24  # Numbers in the logits of a batch of vectors.
@@ -98,7 +117,7 @@ class Fitted(NamedTuple):
     Attributes:
         problem: as stated.
         model: as given.
-        prepared: the objective, without a penalty or a derivative.
+        loss: its likelihood, without the classes that have no weight, and with no derivative.
         stationary: whether the gap is as small as a fit leaves it.
         attained: whether the objective has an optimum.
         separated: whether it has none, since `direction` separates the data.
@@ -106,7 +125,9 @@ class Fitted(NamedTuple):
 
     problem: Problem
     model: Model
-    prepared: Objective
+    loss: Likelihood
+    form: Form
+    frame: Frame
     survey: Survey
     stationary: Bool[Array, ""]
     attained: Bool[Array, ""]
@@ -120,11 +141,13 @@ class Fitted(NamedTuple):
 
     @property
     def theta(self) -> Theta:
-        return self.prepared.from_model(without_nan(self.model)[0])
+        return about(self.frame.center, pack(without_nan(self.model)[0])) * self.frame.scale
 
     def objective(self) -> Objective:
         """With derivatives, and without Jeffreys' prior, which is no part of the information."""
-        return self.prepared.restated(self.problem.replace(firth=False))
+        problem = self.problem.replace(firth=False)
+        objective, _ = make_objective(problem, self.frame, self.form, None)
+        return objective.replace(loss=self.loss.with_values_of(problem.likelihood))
 
     def verdict(self, knows_nothing: Bool[Array, ""] | bool = False) -> Verdict:
         at_optimum = self.stationary & self.attained & ~self.survey.lacks_class
@@ -133,45 +156,50 @@ class Fitted(NamedTuple):
 
 
 def ask(question: Callable[..., T], problem: Problem, model: Model, *others: Any) -> T:
-    """`question(fitted, *others)`. All questions share the stages that examine the fit."""
-    is_plain = not is_traced((problem, model, others))
-    problem = pad_problem(problem, keep_columns=True) if is_plain else problem
-    return run(_answer, Static(question), problem, with_encoder(model, None), *others)
-
-
-def _answer(question: Static, problem: Problem, model: Model, *others: Any) -> Any:
-    return question.value(_examine(problem, model), *others)
-
-
-def _examine(problem: Problem, model: Model) -> Fitted:
-    """It is a fit that starts at `model`, and may take no step."""
-    problem = with_units(problem, None)
+    """`question(fitted, *others)`, after a fit that starts at `model` and may take no step."""
+    model = with_encoder(model, None)
     options = Options(Newton(), None, None, np.int32(0), searches=not problem.firth)
-    prepared, survey = prepare(problem, choose_form(problem, None, False))
-    objective, start = _begin(*constant((problem, model)), prepared, survey, options)
-    found = _read(*minimise(objective, survey, options, start))
-    return Fitted(problem, model, prepared, survey, *found)
+    fit, narrow = (problem, model, options), None
+    if not is_traced((problem, model, others)):  # As `fit` would have it, to share its stages.
+        fit = pad_call(problem, model, options.replace(solver=as_solver(None, problem)))
+        if fit[0].X.shape[1] > problem.X.shape[1]:
+            narrow = pad_problem(problem, keep_columns=True)
+    return run(_answer, Static(question), fit, narrow, model, *others)
+
+
+def _answer(
+    question: Static, fit: tuple, narrow: Problem | None, model: Model, *others: Any
+) -> Any:
+    """If the `fit` has columns of padding, `narrow` is its problem without them."""
+    padded, (init, options) = with_units(fit[0], None), constant(fit[1:])
+    problem = padded if narrow is None else with_units(narrow, None)
+    prepared, survey = prepare(padded, choose_form(padded, None, False))
+    objective, start = set_out(constant(padded), prepared, survey, init, options)
+    end = minimise(objective, survey, options, start)
+    found = _read(objective, survey, init, *end, Static(problem.X.shape[1]))
+    fitted = Fitted(problem, model, objective.loss, objective.form, *found)
+    return question.value(fitted, *others)
 
 
 @stage
-def _begin(
-    problem: Problem, model: Model, prepared: Objective, survey: Survey, options: Options
-) -> tuple[Objective, State]:
-    objective, (model, is_number) = prepared.with_penalty_of(problem), without_nan(model)
-    start = objective.evaluate(objective.from_model(model))
-    return objective, begin(
-        objective, survey, options, start, problem.column_penalty()[1] & is_number
-    )
-
-
-@stage
-def _read(end: State, inquiry: Any) -> tuple[Array, ...]:
+def _read(
+    objective: Objective, survey: Survey, model: Model, end: State, inquiry: Any, d: Static
+) -> tuple[Any, ...]:
+    """The last fields of `Fitted`, for the first `d` columns and the bias."""
     # The estimate is the decrement: twice the gap, of which a float32 fit may leave 1e-6.
-    stationary = end.is_uninterrupted & (end.estimate <= 2e-6 * end.point.size)
+    decrement, (model, is_number) = end.estimate, without_nan(model)
+    if objective.loss.by_class:  # A fit begins by shifting all classes to the least penalty.
+        given = objective.loss.without_absent(objective.from_model(model))
+        before, after = map(objective.penalty.value, (given, end.point.theta))
+        decrement += before - after
+    stationary = end.is_uninterrupted & is_number & (decrement <= 2e-6 * end.point.size)
     attained, separated = (
         end.existence == each.value for each in (Existence.ATTAINED, Existence.SEPARATED)
     )
-    return stationary, attained, separated, jnp.where(separated, inquiry.witness, 0)
+    columns = np.r_[: d.value, len(survey.means) - objective.use_bias : len(survey.means)]
+    frame = Frame(*(part[columns] for part in objective.design.frame))
+    direction = jnp.where(separated, inquiry.witness, 0)[..., columns]
+    return frame, survey.of_columns(columns), stationary, attained, separated, direction
 
 
 def in_batches(function: Callable[[Array], Any], items: Array, problem: Problem) -> Any:

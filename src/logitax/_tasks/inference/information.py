@@ -262,7 +262,7 @@ def in_the_limit(fitted: Fitted) -> Objective:
 
     What is left of it at the fit depends on the dtype, and would pass for information.
     """
-    objective, theta, likelihood = fitted.objective(), fitted.theta, fitted.prepared.loss.log_loss
+    objective, theta, likelihood = fitted.objective(), fitted.theta, fitted.loss.log_loss
     if not objective.loss.is_log_loss:
         return objective
 

@@ -41,8 +41,8 @@ def loo_logits(model: Model, X: Any, y: Any, **objective: Any) -> Float[Array, "
 @stage
 def _leave_one_out(fitted: Fitted, eliminated: Static) -> tuple[Array, Verdict]:
     problem, model = fitted.problem, fitted.model
-    information, likelihood = information_of(fitted, eliminated.value), fitted.prepared.loss
-    factor, frame = information.factor(information.inverse), fitted.prepared.design.frame
+    information, likelihood = information_of(fitted, eliminated.value), fitted.loss
+    factor, frame = information.factor(information.inverse), fitted.frame
     X, broken, (y, weight, offset, _) = (
         problem.X.finite(),
         problem.X.broken_rows(),
