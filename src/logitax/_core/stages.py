@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import eval_context
 from jaxtyping import Array
 
 from .transforms import (
@@ -89,8 +90,9 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
         if (quickly := _quickly.get()) is None:
             return call(*args)
         leaves, structure = jax.tree.flatten(args)
-        # A `vmap` that maps none of these would still compile the stage again.
-        with contextlib.nullcontext() if is_traced(leaves) else jax.core.eval_context():
+        # A `vmap` that maps nothing of the stage's would still compile it again.
+        is_known = quickly and not is_traced(leaves)  # Then no closure hides a traced value.
+        with eval_context() if is_known else contextlib.nullcontext():
             new, static = jitted[quickly](quickly, structure, *leaves)
         (layout, sources), new = static.value, iter(new)
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)

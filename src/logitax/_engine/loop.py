@@ -50,6 +50,7 @@ _GAIN_OF_GLANCES = 1e4  # Two steps by the sample's curvature each gain about tw
 _SMALL_WEIGHT = 0.1  # Of a scaled column. Below it, a weight's error is judged absolutely.
 _MOST_LINKED_CLASSES = 2048  # `exact_penalty_bound` needs a matrix of them.
 _WORK_BETWEEN_PAUSES = 2e9  # Multiplications: about a second, after which Ctrl-C is heard.
+_TRIALS_IN_AN_EXAMINATION = 100  # By their cost, roughly.
 
 
 def iterate(
@@ -64,17 +65,49 @@ def iterate(
             max(_WORK_BETWEEN_PAUSES / (work * count_lanes(state.phase) + 1e5), 1)
         )
 
-    def turn(carry: tuple[State, Examiner]) -> tuple[State, Examiner]:
-        state, examiner = carry
-        if may_be(state.phase, *range(Phase.CONFIRM)):
-            state = trials(objective, survey, options, state, most_turns)
-        if may_be(state.phase, Phase.CONFIRM):
-            state = _confirm(objective, survey, options, state)
-        if may_be(state.phase, Phase.EXAMINE, Phase.SEARCH):
-            return _examinations(objective, survey, options, state, examiner, most_turns)
-        return state, examiner
+    # Newton's method changes phase at every step, and a call takes as long as a small one does.
+    advance = _round if most_turns is None or options.solver.proposes(objective) else _rounds
+    return repeat_until(
+        Phase.DONE.value,
+        lambda carry: carry[0].phase,
+        lambda carry: advance(objective, survey, options, *carry, most_turns),
+        (state, examiner),
+    )
 
-    return repeat_until(Phase.DONE.value, lambda carry: carry[0].phase, turn, (state, examiner))
+
+def _round(
+    objective: Objective,
+    survey: Survey,
+    options: Options,
+    s: State,
+    examiner: Examiner,
+    most_turns: Any,
+) -> tuple[State, Examiner]:
+    if may_be(s.phase, *range(Phase.CONFIRM)):
+        s = trials(objective, survey, options, s, most_turns)
+    if may_be(s.phase, Phase.CONFIRM):
+        s = _confirm(objective, survey, options, s)
+    if may_be(s.phase, Phase.EXAMINE, Phase.SEARCH):
+        return _examinations(objective, survey, options, s, examiner, most_turns)
+    return s, examiner
+
+
+@stage
+def _rounds(
+    objective: Objective,
+    survey: Survey,
+    options: Options,
+    s: State,
+    examiner: Examiner,
+    most_turns: Any,
+) -> tuple[State, Examiner]:
+    def turn(carry: tuple[State, Examiner, Any]) -> tuple[State, Examiner, Any]:
+        return *_round(objective, survey, options, *carry[:2], most_turns), carry[2] - 1
+
+    def is_due(carry: tuple[State, Examiner, Any]) -> Array:
+        return max_over_lanes(carry[0].phase != Phase.DONE.value) & (carry[2] > 0)
+
+    return while_loop(is_due, turn, (s, examiner, most_turns // _TRIALS_IN_AN_EXAMINATION + 1))[:2]
 
 
 @stage
@@ -136,7 +169,7 @@ def _examinations(
             _one_less(carry[2]),
         )
 
-    turns = None if most_turns is None else most_turns // 100 + 1
+    turns = None if most_turns is None else most_turns // _TRIALS_IN_AN_EXAMINATION + 1
     return while_loop(is_due, turn, (s, examiner, turns))[:2]
 
 

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from .._core.arrays import after_reading
 from .._core.models import Model, with_encoder, without_nan
-from .._core.transforms import is_traced, numpy_promotion, with_automatic_sharding
+from .._core.stages import run, stage
+from .._core.transforms import is_traced, numpy_promotion
 from .._designs import Features
 from .._input import (
     check_indexes,
@@ -93,7 +94,8 @@ def loss(
         standardize=standardize,
         row_data=row_data,
     )
-    value = _value(
+    value = run(
+        _value,
         problem if is_traced(model) else pad_problem(problem, keep_columns=True),
         with_encoder(model, None),
     )
@@ -135,8 +137,6 @@ def _classes(model: Model, X: Features, offset: Array | None) -> Array:
     return jnp.where(unknown, -1, likelihood.decide(z)).T
 
 
-@jax.jit
+@stage
 def _value(problem: Problem, model: Model) -> Array:
-    return with_automatic_sharding(
-        lambda p, model: with_units(p, None).value(model), problem, model
-    )
+    return with_units(problem, None).value(model)

@@ -1,11 +1,9 @@
 """The coefficient table."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -13,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 from ..._core.arrays import as_count
 from ..._core.models import LogisticRegression, Model, check_model, pack
 from ..._core.results import ConvergenceWarning
-from ..._core.transforms import is_traced, numpy_promotion
+from ..._core.stages import run, stage
+from ..._core.transforms import Static, is_traced
 from ..._core.warn import warn
 from ..._input import as_feature_names, names_of
 from .covariance import Inference, infer
@@ -146,7 +145,8 @@ def summary(
     names = as_feature_names(feature_names, model.weights.shape[-1])
     names += ("bias",) * (model.bias is not None)
     level = read_level(level, inference.variance.dtype)
-    table = Summary(names, **_tabulate(model, inference, level, reference), classes=classes)
+    fields = run(_tabulate, model, inference, level, Static(reference))
+    table = Summary(names, **fields, classes=classes)
     if not is_traced(table) and not table.at_optimum:
         warn(_failure(table), ConvergenceWarning)
     return table
@@ -162,13 +162,10 @@ def _reported_classes(model: Model, reference: Any) -> tuple[int, ...]:
     return tuple(each for each in range(k) if each != reference)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-@numpy_promotion()
-def _tabulate(
-    model: Model, inference: Inference, level: Array, reference: int | None
-) -> dict[str, Any]:
+@stage
+def _tabulate(model: Model, inference: Inference, level: Array, against: Static) -> dict[str, Any]:
     estimate = pack(model)
-    if reference is not None:
+    if (reference := against.value) is not None:
         estimate = jnp.delete(estimate - estimate[reference], reference, 0)
     error = jnp.sqrt(inference.variance).reshape(estimate.shape)
     deviance, size = -2 * inference.log_likelihood, inference.degrees_of_freedom
