@@ -1,5 +1,6 @@
 """Whatever a fit starts from, it ends, and it claims no more than is true."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -34,6 +35,15 @@ def test_a_start_that_saturates_the_rows_gives_the_usual_fit(options):
     for seed in range(20):
         X, y, start = unscaled(seed)
         assert_close(lgx.fit(X, y, init=start, **options).loss, lgx.fit(X, y, **options).loss, 1e-5)
+
+
+def test_only_the_lanes_with_a_bad_start_leave_it():
+    X, y, start = unscaled(0)
+    best = lgx.fit(X, y, l2=0.1)
+    starts = jax.tree.map(lambda *lanes: np.float32(lanes), start, best.model)
+    fits = jax.jit(jax.vmap(lambda init: lgx.fit(X, y, l2=0.1, init=init)))(starts)
+    assert fits.converged.all() and fits.steps[1] <= 2
+    assert_close(fits.loss, np.full(2, best.loss), 1e-6)
 
 
 def test_a_loss_that_stalls_far_from_its_optimum_is_not_called_separated():

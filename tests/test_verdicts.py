@@ -100,6 +100,55 @@ def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
         assert_close(result.model.weights[1] / result.model.weights[2], 1, 1e-2)
 
 
+def gap_to_float64(fit, table, labels, **options):
+    """Where curvatures span 1e12, the references in SciPy end far short of the optimum."""
+    with jax.enable_x64(True):
+        table, model = np.float64(table), jax.tree.map(np.float64, fit.model)
+        classes = len(model.weights) if model.weights.ndim == 2 else None
+        best = lgx.fit(table, labels, n_classes=classes, **options)
+        assert best.converged
+        return float(lgx.loss(model, table, labels, **options) / best.loss - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [dict(l1=2e-5), dict(penalty=lgx.GroupLasso(2e-5))], ids=["l1", "prox"]
+)
+def test_a_weak_lasso_chooses_between_twins_whose_large_weights_cancel(options):
+    """The larger twin does the same at half the penalty."""
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        a, b = np.round(1e3 * rng.normal(size=(2, 300)))
+        table, labels = np.c_[a, a + np.round(b / 500), 2 * a], rng.random(300) < expit(b / 500)
+        weights = fit_quietly(np.float32(table), labels, **options).model.weights
+        assert abs(weights[0]) < 0.02 * abs(weights[2])
+
+
+@pytest.mark.slow
+def test_a_softmax_with_a_group_lasso_on_powers_of_an_age():
+    options = dict(l2=1e-3, penalty=lgx.GroupLasso(1e-3, [0, 1, 1, 2, 2]))
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        age, rare = rng.integers(18, 90, 300), rng.random(300) < 0.05
+        logits = np.c_[age / 10, 6 + 0 * age, 8 * (age > 80), 10 * rare]
+        labels = (logits + rng.gumbel(size=(300, 4))).argmax(1)
+        table = np.float32(np.c_[rare, age, age**2, age**3, age**4])
+        fit = lgx.fit(table, labels, n_classes=4, **options)
+        assert gap_to_float64(fit, table, labels, **options) < 1e-6
+
+
+@pytest.mark.slow
+def test_rows_whose_logits_round_coarsely_prove_nothing():
+    """Rows of several classes hold a code for a missing value, so huge logits must all but tie."""
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        table = np.float32(rng.normal(size=(300, 4)))
+        labels = (3 * table + rng.gumbel(size=(300, 4))).argmax(1)
+        table[:5, 0] = 999_999
+        fit = fit_quietly(table, labels, n_classes=4, l2=1e-3)
+        assert not fit.converged or gap_to_float64(fit, table, labels, l2=1e-3) < 1e-6
+
+
 @pytest.mark.slow
 def test_firths_method_on_a_rare_variant():
     """With one binary column it adds a half to each cell of the table."""
@@ -180,3 +229,13 @@ def test_a_softmax_with_a_prior_is_proven_on_unscaled_columns():
         assert lgx.fit(
             z * [1, 1e2, 1e4, 1e6], labels, n_classes=3, penalty=lgx.Prior(1.0)
         ).converged
+
+
+@pytest.mark.slow
+def test_a_summary_sees_a_shift_of_all_classes_that_the_ridge_would_remove():
+    table, labels = X[:, :3], np.arange(len(X)) % 3
+    model = lgx.fit(table, labels, n_classes=3, l2=0.1).model
+    shifted = lgx.SoftmaxRegression(model.weights + 0.01, model.bias)
+    assert lgx.summary(model, table, labels, l2=0.1).at_optimum
+    with pytest.warns(lgx.ConvergenceWarning, match="not at a finite optimum"):
+        assert not lgx.summary(shifted, table, labels, l2=0.1).at_optimum

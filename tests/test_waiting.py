@@ -13,6 +13,7 @@ import scipy.sparse
 from support import assert_close, fit_quietly, replaced, synthetic
 
 import logitax as lgx
+from logitax._core import stages
 from logitax.sklearn import LogisticClassifier
 
 X, y = synthetic(300, 12)
@@ -25,6 +26,23 @@ def test_variations_on_a_call_compile_nothing(compilations):
     for more in dict(sample_weight=1 + y), dict(max_steps=200), dict(init=model), dict(tol=1e-5):
         lgx.fit(X, y, l2=0.1, **more)
     assert not compilations
+
+
+@pytest.mark.slow
+def test_other_calls_on_a_table_share_the_survey_of_its_fit():
+    def listen(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(fun_name)
+
+    compiled = []
+    jax.clear_caches()
+    stages._compiled.clear()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    lgx.summary(lgx.fit(X, y, l2=0.1).model, X, y, l2=0.1)
+    jax.vmap(lambda l2: lgx.fit(X, y, l2=l2))(jnp.array([0.1, 1.0]))
+    lgx.fit_path(X, y, 5, l1_ratio=1.0)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert sum("_survey" in name for name in compiled) == 1
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -38,15 +38,21 @@ _MOST_FOR_QUICK = 2**18  # Numbers. With more, the slower code of the quick opti
 # Each compiled stage keeps some hundred memory maps, and Linux aborts a process at 65,530.
 _MOST_COMPILED = 200
 
-# None while a program runs whole. By stages, whether they are compiled quickly.
-_quickly: contextvars.ContextVar[bool | None] = contextvars.ContextVar("quickly", default=None)
+
+class _Staging(NamedTuple):
+    quick: bool  # Whether stages are compiled quickly.
+    closures: bool  # Whether they may read traced values that are not among their arguments.
+
+
+# None while a program runs whole.
+_staging: contextvars.ContextVar[_Staging | None] = contextvars.ContextVar("staging", default=None)
 _compiled: list[Any] = []  # A jitted function, once for each program that it holds.
 
 
-def run(program: Callable[..., T], *args: Any, staged: bool = True, quick: bool = True) -> T:
+def run(program: Callable[..., T], *args: Any, staged: bool = True, closures: bool = False) -> T:
     """`program(*args)`, by stages if that is allowed and the values are known and on one device.
 
-    Pass `quick=False` if a closure may hide traced values, which forbid compiler options.
+    Pass `closures` if any may hide traced values, which forbid compiler options.
     """
     if len(_compiled) > _MOST_COMPILED:
         for function in set(_compiled):
@@ -56,16 +62,17 @@ def run(program: Callable[..., T], *args: Any, staged: bool = True, quick: bool 
     if staged and is_outside_any_trace(()):
         leaves = [all_lanes(leaf) for leaf in leaves]
         if not is_traced(leaves) and _is_on_one_device(leaves):
-            quick &= not jax.config.read("jax_disable_most_optimizations")  # That is quicker still.
+            # Disabling optimisations is quicker still.
+            quick = not (closures or jax.config.read("jax_disable_most_optimizations"))
             quick &= sum(np.size(leaf) for leaf in leaves) <= _MOST_FOR_QUICK and _is_on_cpu(leaves)
             # What passes between stages holds infinities and NaN that no result does.
-            with _in(quick), jax.debug_nans(False), jax.debug_infs(False):
+            with _in(_Staging(quick, closures)), jax.debug_nans(False), jax.debug_infs(False):
                 return program(*jax.tree.map(_send_if_large, args))
     return _whole(program)(*args)
 
 
 def is_staged() -> bool:
-    return _quickly.get() is not None
+    return _staging.get() is not None
 
 
 def stage(function: Callable[P, T]) -> Callable[P, T]:
@@ -87,13 +94,13 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def dispatch(*args: Any) -> Any:
-        if (quickly := _quickly.get()) is None:
+        if (staging := _staging.get()) is None:
             return call(*args)
         leaves, structure = jax.tree.flatten(args)
         # A `vmap` that maps nothing of the stage's would still compile it again.
-        is_known = quickly and not is_traced(leaves)  # Then no closure hides a traced value.
+        is_known = not (staging.closures or is_traced(leaves))
         with eval_context() if is_known else contextlib.nullcontext():
-            new, static = jitted[quickly](quickly, structure, *leaves)
+            new, static = jitted[staging.quick](staging.quick, structure, *leaves)
         (layout, sources), new = static.value, iter(new)
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)
 
@@ -145,12 +152,12 @@ def _whole(program: Callable[..., T]) -> Callable[..., T]:
 
 
 @contextlib.contextmanager
-def _in(quickly: bool | None) -> Iterator[None]:
-    token = _quickly.set(quickly)
+def _in(staging: _Staging | None) -> Iterator[None]:
+    token = _staging.set(staging)
     try:
         yield
     finally:
-        _quickly.reset(token)
+        _staging.reset(token)
 
 
 def _send_if_large(leaf: Any) -> Any:

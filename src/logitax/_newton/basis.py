@@ -19,6 +19,7 @@ from .._core.transforms import combine, contract, identity, pair, totals
 from .._designs import Block, square
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta
+from .gap import logit_rounding
 from .hessian import loss_matrix, penalty_in
 from .linear import inverse_cholesky
 
@@ -36,7 +37,7 @@ class BasisStep(NamedTuple):
     Attributes:
         resolved: whether the step is exact. If not, it keeps to the directions in which it is.
         conditioned: whether no direction is so flat that rounding could hide separation along it.
-        rounding: what the gradient's rounding may hide of the decrement.
+        rounding: what the rounding of the gradient and the logits may hide of the decrement.
         removable: the part of that along what may yet prove to be dependences.
     """
 
@@ -161,8 +162,9 @@ def step_in_basis(
     growth = jnp.where(is_held_back, jnp.inf, growth - 1)
     # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
     is_doubtful = (slack != 0) | (growth > gram.ravel()[:: q + 1] * unit * unit / 2)
+    hidden = rounding + logit_rounding(columns[0], theta.ravel())
     decrement, growth, rounding, removable, flat, skipped = totals(
-        half * half, growth, rounding, is_doubtful * rounding, is_flat, is_real & ~is_resolved
+        half * half, growth, hidden, is_doubtful * rounding, is_flat, is_real & ~is_resolved
     )
     is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
     return BasisStep(

@@ -18,7 +18,7 @@ from .._penalties import Mask, Scalar, Theta
 from .basis import first_basis, step_in_basis
 from .face import Face
 from .face_search import step_by_prox
-from .gap import or_infinite
+from .gap import logit_rounding, or_infinite
 from .hessian import Hessian, KeptMatrix, hessian_at
 from .lasso_step import lasso_step
 from .linear import JITTER_GROWTH
@@ -169,7 +169,10 @@ def examine(
     if step.hessian is not None:
         # The decrement again, without the gradient's rounding, which collinear columns magnify.
         kinked = penalty.kinked_change(theta, direction) if step.kinked is None else step.kinked
-        slope = jnp.abs(slope + totals(penalty.smooth_gradient(theta) * direction)[0] + kinked)
+        of_penalty, blurred = totals(
+            penalty.smooth_gradient(theta) * direction, logit_rounding(step.hessian.diagonal, theta)
+        )
+        slope, unseen = jnp.abs(slope + of_penalty + kinked), unseen + blurred
         is_held_back, at_stake = _held_back(step.hessian, survey, direction, decrement, slope)
         if not penalty.is_smooth:
             is_held_back |= at_stake > limits.default_tol * point.size

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from .._core.transforms import contract, identity, totals
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Scalar
+from .._penalties import Scalar, Theta
 from .linear import damped_inverse
 
 # Probabilities stay positive if no two logits of a row part by one or more. This is far inside.
@@ -81,6 +81,15 @@ def rounding_gap(objective: Objective, point: Point, error: Float[Array, "*k"]) 
     if objective.penalty.reaches_bias:  # No block of a matrix exceeds its size times its diagonal.
         curved += error.size * objective.penalty.stiffness(point.theta)[..., -1] * error * error / 2
     return (jnp.abs(point.gradient[..., -1]) * error + curved).sum()
+
+
+def logit_rounding(diagonal: Theta, theta: Theta) -> Theta:
+    """The terms of the gap that the logits' own rounding hides, given the Hessian's `diagonal`.
+
+    A fit matches the rounded logits. Over many rows their errors cancel, but not in a row that has
+    a column to itself, as one with a code of 999999 for a missing value does.
+    """
+    return diagonal * (jnp.finfo(theta.dtype).eps / 4 * theta) ** 2
 
 
 def or_infinite(bound: Scalar) -> Scalar:

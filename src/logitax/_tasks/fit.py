@@ -124,8 +124,8 @@ def fit_silently(call: Call) -> tuple[FitResult, Float[Array, " p"]]:
     problem, init, options = pad_call(call.problem, call.init, call.options)
     if _is_a_large_stack(problem, options):
         return with_encoder(run(_fit_stack, problem, init, options, staged=False), call.encoder)
-    staged, quick = options.axis_name is None, not options.closes_over_values
-    result, separating = run(_fit, problem, init, options, staged=staged, quick=quick)
+    staged, closures = options.axis_name is None, options.closes_over_values
+    result, separating = run(_fit, problem, init, options, staged=staged, closures=closures)
     return with_encoder(trim_result(result, call.problem, call.options), call.encoder), separating
 
 
