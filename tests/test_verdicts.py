@@ -100,6 +100,13 @@ def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
         assert_close(result.model.weights[1] / result.model.weights[2], 1, 1e-2)
 
 
+def cancelling_twins(n, seed):
+    """The signal is the difference of the first two columns. The third is twice the first."""
+    rng = np.random.default_rng(seed)
+    a, b = np.round(1e3 * rng.normal(size=(2, n)))
+    return np.float32(np.c_[a, a + np.round(b / 500), 2 * a]), rng.random(n) < expit(b / 500)
+
+
 def gap_to_float64(fit, table, labels, **options):
     """Where curvatures span 1e12, the references in SciPy end far short of the optimum."""
     with jax.enable_x64(True):
@@ -117,11 +124,18 @@ def gap_to_float64(fit, table, labels, **options):
 def test_a_weak_lasso_chooses_between_twins_whose_large_weights_cancel(options):
     """The larger twin does the same at half the penalty."""
     for seed in range(10):
-        rng = np.random.default_rng(seed)
-        a, b = np.round(1e3 * rng.normal(size=(2, 300)))
-        table, labels = np.c_[a, a + np.round(b / 500), 2 * a], rng.random(300) < expit(b / 500)
-        weights = fit_quietly(np.float32(table), labels, **options).model.weights
+        weights = fit_quietly(*cancelling_twins(300, seed), **options).model.weights
         assert abs(weights[0]) < 0.02 * abs(weights[2])
+
+
+@pytest.mark.slow
+def test_a_weak_ridge_divides_such_weights_without_a_hessian():
+    for seed in range(5):
+        table, labels = cancelling_twins(2000, seed)
+        model = lgx.fit(np.pad(table, ((0, 0), (0, 800))), labels, l2=1e-5).model
+        found = lgx.LogisticRegression(model.weights[:3], model.bias)
+        best = reference.optimum(table, labels, l2=1e-5).loss
+        assert reference.objective(found, table, labels, l2=1e-5) <= best * (1 + 1e-6)
 
 
 @pytest.mark.slow

@@ -174,12 +174,11 @@ def examine(
         )
         slope, unseen = jnp.abs(slope + of_penalty + kinked), unseen + blurred
         is_held_back, at_stake = _held_back(step.hessian, survey, direction, decrement, slope)
-        if not penalty.is_smooth:
-            is_held_back |= at_stake > limits.default_tol * point.size
-            unseen += at_stake
+        at_stake = at_stake if searching is None else jnp.where(searching, 0, at_stake)
+        is_held_back |= at_stake > limits.default_tol * point.size
         lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)
         inquiry = inquiry._replace(damping=jnp.where(is_held_back, lowered, inquiry.damping))
-        exact &= ~is_held_back
+        exact, unseen = exact & ~is_held_back, unseen + at_stake
         decrement = jnp.where(
             penalty.is_smooth | (searching is not None and searching),
             jnp.minimum(decrement, slope),
@@ -275,6 +274,9 @@ def _step_by_products(
     )
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
     noise = _noise_variance(survey)
+    # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
+    (reach,) = totals(_weakly_held(hessian) * hessian.diagonal * theta * theta)
+    slight = (tolerances(theta.dtype).default_tol * point.size) ** 2 / reach
 
     def tolerance(decrement: Array) -> Array:
         # Rough steps do while far away, and the root keeps convergence superlinear (Dembo,
@@ -286,6 +288,7 @@ def _step_by_products(
         wanted = decrement * jnp.where(decrement > 0, relative, 0)
         if not penalty.is_smooth:  # No more than rounding tells a face from its neighbour.
             wanted += jnp.minimum(noise * point.size, 1e-2 * decrement)
+        wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + 1e-12 * decrement, jnp.inf))
         return wanted if searching is None else jnp.where(searching, eps * decrement, wanted)
 
     unseen, kinked, is_strict = 0.0, None, True
@@ -326,6 +329,14 @@ def _noise_variance(survey: Survey) -> Scalar:
     return (4 * jnp.finfo(survey.squares.dtype).eps) ** 2 * survey.concentration
 
 
+def _weakly_held(hessian: Hessian) -> Bool[Array, "*k p"]:
+    """The coefficients on which a penalty may pull, with less curvature than the damping."""
+    penalty = hessian.objective.penalty
+    stiffness = penalty.stiffness(hessian.theta)
+    is_bare = stiffness < hessian.damping * hessian.diagonal
+    return is_bare & (stiffness > 0) if penalty.is_smooth else is_bare
+
+
 def _held_back(
     hessian: Hessian, survey: Survey, step: Theta, decrement: Scalar, slope: Scalar
 ) -> tuple[Bool[Array, ""], Scalar]:
@@ -337,8 +348,10 @@ def _held_back(
     """
     damping, limits = hessian.damping, tolerances(step.dtype)
     is_bare = hessian.objective.penalty.stiffness(hessian.theta) < damping * hessian.diagonal
-    bare, balanced = is_bare * hessian.diagonal, hessian.objective.loss.balance(step)
-    length, at_stake = totals(bare * balanced**2, damping * bare * jnp.abs(step * hessian.theta))
+    length, at_stake = totals(
+        is_bare * hessian.diagonal * hessian.objective.loss.balance(step) ** 2,
+        _weakly_held(hessian) * damping * hessian.diagonal * jnp.abs(step * hessian.theta),
+    )
     held = jnp.minimum(damping * length, slope)
     # The barrier's rows each weigh one, so its sums are not means.
     is_barrier = hessian.objective.loss.is_barrier
