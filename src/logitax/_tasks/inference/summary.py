@@ -170,7 +170,7 @@ def _tabulate(model: Model, inference: Inference, level: Array, against: Static)
     error = jnp.sqrt(inference.variance).reshape(estimate.shape)
     deviance, size = -2 * inference.log_likelihood, inference.degrees_of_freedom
     return dict(
-        tested(estimate, error, level),
+        tested(estimate, error, jnp.copy(level)),  # A stage would hand back the NumPy array.
         odds_ratio=jnp.exp(estimate),
         log_likelihood=inference.log_likelihood,
         aic=deviance + 2 * size,
