@@ -19,10 +19,11 @@ from .._designs import Block, DenseMatrix, Frame, Layout
 from .._newton import Existence, decide_existence
 from .._objective import Form, Objective, Point, Rows, Survey
 from .._penalties import Penalty, Theta
-from .loop import Loop, iterate, trials
+from .loop import iterate, trials
 from .options import Options
 from .progress import ProgressBar
 from .state import Examiner, Phase, State, begin
+from .turns import Loop
 
 _MOST_INNER_STEPS = 300
 _MOST_SETS = 50

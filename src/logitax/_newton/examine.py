@@ -16,6 +16,7 @@ from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Mask, Scalar, Theta
 from .basis import first_basis, step_in_basis
+from .damping import held_back, noise_variance, weakly_held
 from .face import Face
 from .face_search import step_by_prox
 from .gap import logit_rounding, or_infinite
@@ -173,7 +174,7 @@ def examine(
             penalty.smooth_gradient(theta) * direction, logit_rounding(step.hessian.diagonal, theta)
         )
         slope, unseen = jnp.abs(slope + of_penalty + kinked), unseen + blurred
-        is_held_back, at_stake = _held_back(step.hessian, survey, direction, decrement, slope)
+        is_held_back, at_stake = held_back(step.hessian, survey, direction, decrement, slope)
         at_stake = at_stake if searching is None else jnp.where(searching, 0, at_stake)
         is_held_back |= at_stake > limits.default_tol * point.size
         lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)
@@ -273,9 +274,9 @@ def _step_by_products(
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
-    noise = _noise_variance(survey)
+    noise = noise_variance(survey)
     # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
-    (reach,) = totals(_weakly_held(hessian) * hessian.diagonal * theta * theta)
+    (reach,) = totals(weakly_held(hessian) * hessian.diagonal * theta * theta)
     slight = (tolerances(theta.dtype).default_tol * point.size) ** 2 / reach
 
     def tolerance(decrement: Array) -> Array:
@@ -322,42 +323,6 @@ def _step_by_products(
         hessian=hessian,
     )
     return step, inquiry._replace(failed=~solution.accurate & (inquiry.failed == 0))
-
-
-def _noise_variance(survey: Survey) -> Scalar:
-    """The square of a few times the rounding in a gradient, over the Hessian's diagonal."""
-    return (4 * jnp.finfo(survey.squares.dtype).eps) ** 2 * survey.concentration
-
-
-def _weakly_held(hessian: Hessian) -> Bool[Array, "*k p"]:
-    """The coefficients on which a penalty may pull, with less curvature than the damping."""
-    penalty = hessian.objective.penalty
-    stiffness = penalty.stiffness(hessian.theta)
-    is_bare = stiffness < hessian.damping * hessian.diagonal
-    return is_bare & (stiffness > 0) if penalty.is_smooth else is_bare
-
-
-def _held_back(
-    hessian: Hessian, survey: Survey, step: Theta, decrement: Scalar, slope: Scalar
-) -> tuple[Bool[Array, ""], Scalar]:
-    """Whether the damping, and not the Hessian, limits a step whose slope is more than rounding.
-
-    Along exactly collinear columns the damping limits every step, but the rows show no slope.
-    A weak penalty may have one that rounding hides. So the second result is what the slope that
-    the damping leaves would gain, if it held until the coefficients were gone.
-    """
-    damping, limits = hessian.damping, tolerances(step.dtype)
-    is_bare = hessian.objective.penalty.stiffness(hessian.theta) < damping * hessian.diagonal
-    length, at_stake = totals(
-        is_bare * hessian.diagonal * hessian.objective.loss.balance(step) ** 2,
-        _weakly_held(hessian) * damping * hessian.diagonal * jnp.abs(step * hessian.theta),
-    )
-    held = jnp.minimum(damping * length, slope)
-    # The barrier's rows each weigh one, so its sums are not means.
-    is_barrier = hessian.objective.loss.is_barrier
-    rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
-    is_real = (held > decrement / 100) & (held * held > _noise_variance(survey) * rows * length)
-    return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4)), at_stake
 
 
 def _beyond_the_model(objective: Objective, survey: Survey, point: Point, step: Theta) -> Scalar:

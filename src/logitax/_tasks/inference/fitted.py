@@ -14,7 +14,7 @@ from ..._core.exact import about
 from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.results import ConvergenceWarning
 from ..._core.stages import constant, run, stage
-from ..._core.transforms import Static, T, is_traced
+from ..._core.transforms import Static, T, is_outside_any_trace, is_traced
 from ..._core.warn import warn
 from ..._designs import Choices, Frame
 from ..._engine import Newton, Options, State, as_solver, minimise, set_out
@@ -160,7 +160,7 @@ def ask(question: Callable[..., T], problem: Problem, model: Model, *others: Any
     model = with_encoder(model, None)
     options = Options(Newton(), None, None, np.int32(0), searches=not problem.firth)
     fit, narrow = (problem, model, options), None
-    if not is_traced((problem, model, others)):  # As `fit` would have it, to share its stages.
+    if is_outside_any_trace((problem, model, others)):  # As `fit` has it, to share its stages.
         fit = pad_call(problem, model, options.replace(solver=as_solver(None, problem)))
         if fit[0].X.shape[1] > problem.X.shape[1]:
             narrow = pad_problem(problem, keep_columns=True)
