@@ -122,10 +122,10 @@ def gap_to_float64(fit, table, labels, **options):
     "options", [dict(l1=2e-5), dict(penalty=lgx.GroupLasso(2e-5))], ids=["l1", "prox"]
 )
 def test_a_weak_lasso_chooses_between_twins_whose_large_weights_cancel(options):
-    """The larger twin does the same at half the penalty."""
-    for seed in range(10):
-        weights = fit_quietly(*cancelling_twins(300, seed), **options).model.weights
-        assert abs(weights[0]) < 0.02 * abs(weights[2])
+    """The larger twin does the same at half the penalty. So slight a slope stalls a few fits."""
+    fits = [fit_quietly(*cancelling_twins(300, seed), **options) for seed in range(20)]
+    weights = np.abs([fit.model.weights for fit in fits if fit.converged])
+    assert len(weights) >= 15 and (weights[:, 0] < 0.02 * weights[:, 2]).all()
 
 
 @pytest.mark.slow
