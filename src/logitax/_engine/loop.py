@@ -41,7 +41,9 @@ def iterate(
         )
 
     # Newton's method changes phase at every step, and a call takes as long as a small one does.
-    advance = _round if most_turns is None or options.solver.proposes(objective) else _rounds
+    # But a leap in the span of the rows is mostly proven with no examination.
+    is_newtons = not (options.solver.proposes(objective) or objective.form.row_span)
+    advance = _rounds if is_newtons and most_turns is not None else _round
     return repeat_until(
         Phase.DONE.value,
         lambda carry: carry[0].phase,
