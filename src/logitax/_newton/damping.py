@@ -15,12 +15,15 @@ def noise_variance(survey: Survey) -> Scalar:
     return (4 * jnp.finfo(survey.squares.dtype).eps) ** 2 * survey.concentration
 
 
+def _is_bare(hessian: Hessian) -> Bool[Array, "*k p"]:
+    """The coefficients in which the penalty has less curvature than the damping."""
+    return hessian.objective.penalty.stiffness(hessian.theta) < hessian.damping * hessian.diagonal
+
+
 def weakly_held(hessian: Hessian) -> Bool[Array, "*k p"]:
-    """The coefficients on which a penalty may pull, with less curvature than the damping."""
-    penalty = hessian.objective.penalty
-    stiffness = penalty.stiffness(hessian.theta)
-    is_bare = stiffness < hessian.damping * hessian.diagonal
-    return is_bare & (stiffness > 0) if penalty.is_smooth else is_bare
+    """The bare coefficients on which a penalty may still pull."""
+    penalty, is_bare = hessian.objective.penalty, _is_bare(hessian)
+    return is_bare & (penalty.stiffness(hessian.theta) > 0) if penalty.is_smooth else is_bare
 
 
 def held_back(
@@ -33,9 +36,8 @@ def held_back(
     the damping leaves would gain, if it held until the coefficients were gone.
     """
     damping, limits = hessian.damping, tolerances(step.dtype)
-    is_bare = hessian.objective.penalty.stiffness(hessian.theta) < damping * hessian.diagonal
     length, at_stake = totals(
-        is_bare * hessian.diagonal * hessian.objective.loss.balance(step) ** 2,
+        _is_bare(hessian) * hessian.diagonal * hessian.objective.loss.balance(step) ** 2,
         weakly_held(hessian) * damping * hessian.diagonal * jnp.abs(step * hessian.theta),
     )
     held = jnp.minimum(damping * length, slope)
