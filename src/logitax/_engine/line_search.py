@@ -28,9 +28,9 @@ class Secant(NamedTuple):
 class Verdict(NamedTuple):
     """
     Attributes:
-        retries: whether a refused step is worth trying again, `best_length` times as long.
+        retries: whether a refused step is worth trying again, `shrink` times as long.
         promising: whether that could gain more than the objective's rounding.
-        best_length: by the secant of the slopes.
+        best_length: by the secant of the slopes, or for a Newton step that climbs by the tangents.
         rise: the most by which the step can have raised the objective.
         shrinkage: the factor on the squared gradient, and so roughly on the gap.
     """
@@ -39,6 +39,7 @@ class Verdict(NamedTuple):
     retries: Bool[Array, ""]
     promising: Bool[Array, ""]
     best_length: Scalar
+    shrink: Scalar
     rise: Scalar
     shrinkage: Scalar
     secant: Secant
@@ -94,11 +95,16 @@ def judge(
     accepted = jnp.isfinite(new.value) & (descends | ~jnp.isfinite(old.value))
     retries = ~accepted & (slope < -eps * noise) & jnp.isfinite(slope)
     usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
+    # The tangents at the two ends meet at the foot of a wall. An outlier's row makes one: Newton's
+    # model sees none of its curvature until its logit has come back, and the slope is then steep.
+    is_wall = is_newtons & (rise > noise)
+    length = jnp.nan_to_num(jnp.where(is_wall, 0.9 * (slope + product - rise), -slope) / product)
     return Verdict(
         accepted,
         retries,
         promising=retries & (slope < -noise),
-        best_length=jnp.nan_to_num(-slope / product),
+        best_length=length,
+        shrink=jnp.where(is_wall, jnp.clip(length, 1e-3, 0.8), jnp.clip(length, 0.1, 0.5)),
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
         shrinkage=after / before,
         secant=Secant(step.ravel(), change.ravel(), product, usable),

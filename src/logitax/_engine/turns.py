@@ -125,15 +125,14 @@ class Loop:
 
         is_settled = is_newtons & (s.estimate == 0)
         verdict = judge(objective, self.survey, old, new, s.kinked, is_newtons, is_settled)
-        shrink = jnp.clip(verdict.best_length, 0.1, 0.5)
         retries = verdict.retries & (is_own | is_newtons)
         # A descent only narrows the gap, so what was proven of the last point still holds.
         bound = jnp.where(
             objective.is_convex | is_newtons, s.bound + verdict.accepted * verdict.rise, jnp.inf
         )
         s = s._replace(
-            pending=shrink * share * step,
-            kinked=None if s.kinked is None else shrink * s.kinked,
+            pending=verdict.shrink * share * step,
+            kinked=None if s.kinked is None else verdict.shrink * s.kinked,
             retries=retries.astype(jnp.int32),
             bound=bound,
             estimate=jnp.where(is_newtons & retries, jnp.inf, s.estimate),

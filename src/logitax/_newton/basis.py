@@ -19,7 +19,6 @@ from .._core.transforms import combine, contract, identity, pair, totals
 from .._designs import Block, square
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta
-from .gap import logit_rounding
 from .hessian import loss_matrix, penalty_in
 from .linear import inverse_cholesky
 
@@ -27,6 +26,7 @@ Basis = Float[Array, "q *shape"]
 
 _NULL = 3  # A combination that cancels to this many roundings of its terms counts as zero.
 _DOUBTFUL = 30  # Below this many, a gradient that may be rounding would make an enormous step.
+_ROUGH = 1000  # Below this many, one whose curvature has leapt was a dependence last turn.
 _MOST_JITTER = 0.02  # The share by which jitter may change a step that counts as exact.
 _LEAST_CURVATURE = 1e-8  # Of the slope. A saturated row has none, and would step without end.
 _MOST_CANCELLATION = 1e5  # Squared. With more, a step's logits are too rough to prove existence.
@@ -37,7 +37,7 @@ class BasisStep(NamedTuple):
     Attributes:
         resolved: whether the step is exact. If not, it keeps to the directions in which it is.
         conditioned: whether no direction is so flat that rounding could hide separation along it.
-        rounding: what the rounding of the gradient and the logits may hide of the decrement.
+        rounding: what the rounding of the gradient may hide of the decrement.
         removable: the part of that along what may yet prove to be dependences.
     """
 
@@ -134,9 +134,12 @@ def step_in_basis(
     # A ridge far below rounding takes the exact dependences out of the other vectors, whose terms
     # would otherwise cancel for no purpose.
     ridge = limits.eps**3 * masses.reshape(theta.shape)
-    matrix = jnp.where(is_real & is_real[:, None], gram, 0) + penalty_in(
-        objective, theta, penalised.reshape(basis.shape), ridge
-    )
+    # A dependence is long and goes first. Where the rows' curvatures have changed, its rounding may
+    # pass for a direction, which would lend that length to all the others. It sits one turn out.
+    of_loss = gram.ravel()[:: q + 1]
+    is_linked = is_real & ~((of_loss > 100) & (size < _ROUGH**2 * blur))
+    matrix = jnp.where((is_linked & is_linked[:, None]) | (identity(q) & is_real), gram, 0)
+    matrix += penalty_in(objective, theta, penalised.reshape(basis.shape), ridge)
     own, size = matrix.ravel()[:: q + 1], jnp.where(is_real, size, 0)
     least = jnp.maximum(_LEAST_CURVATURE * size, (_LEAST_CURVATURE * slope) ** 2)
     diagonal = jnp.maximum(own, least) if objective.is_convex else jnp.abs(own) + size + least
@@ -152,19 +155,20 @@ def step_in_basis(
     seen = _seen_by_loss(objective, vectors.reshape(basis.shape)).reshape(q, -1)
     parts = inverse * unit * slope, inverse * inverse, seen * seen * columns[0]
     half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
-    is_resolved = ~failed & (limits.first_jitter * growth < _MOST_JITTER)
+    is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
     # A vector that cancels far and is still changing may be a dependence, and gets no step.
     is_resolved &= ~is_real | (
         cancellation < jnp.where(growth < 2, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
     )
     is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, moves > 0)
     rounding = ((noise + jnp.abs(slack)) * unit) ** 2
+    # Dependences go first. The noisiest go last, so that they are mixed into no other.
+    order, magnified = jnp.argsort(flatness * growth * is_real), rounding * growth
     growth = jnp.where(is_held_back, jnp.inf, growth - 1)
     # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
-    is_doubtful = (slack != 0) | (growth > gram.ravel()[:: q + 1] * unit * unit / 2)
-    hidden = rounding + logit_rounding(columns[0], theta.ravel())
+    is_doubtful = (slack != 0) | (growth > of_loss * unit * unit / 2)
     decrement, growth, rounding, removable, flat, skipped = totals(
-        half * half, growth, hidden, is_doubtful * rounding, is_flat, is_real & ~is_resolved
+        half * half, growth, rounding, is_doubtful * magnified, is_flat, is_real & ~is_resolved
     )
     is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
     return BasisStep(
@@ -174,8 +178,7 @@ def step_in_basis(
         conditioned=flat == 0,
         rounding=rounding,
         removable=removable,
-        # Dependences go first. The noisiest go last, so that they are mixed into no other.
-        basis=vectors.at[jnp.argsort(flatness * is_real)]
+        basis=vectors.at[order]
         .get(mode="promise_in_bounds", wrap_negative_indices=False)
         .reshape(basis.shape),
         failed=failed,

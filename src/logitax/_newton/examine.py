@@ -150,7 +150,8 @@ def examine(
         z = rows.with_offset(z)
         _, residual, variance, curvature = loss.terms(z, rows.y)
         infeasible, change = loss.infeasible(z, rows.y, dz), loss.contrast(curvature, rows.y, dz)
-        per_pair = residual * change, variance * change**2 * change**2
+        blurred = logit_rounding(variance + jnp.abs(residual), block.squared().times(theta * theta))
+        per_pair = residual * change, variance * change**2 * change**2, blurred
         per_row = (each.reshape(-1, len(rows.weight)).sum(0) for each in per_pair)
         moved = (
             ()
@@ -163,17 +164,14 @@ def examine(
             *counted,
         )
 
-    slope, remainder, infeasible, n_infeasible, *moved = objective.design.reduce(
+    slope, remainder, blurred, infeasible, n_infeasible, *moved = objective.design.reduce(
         visit, objective.rows, sampled
     )
-    decrement, exact, unseen = step.decrement, step.exact, step.unseen
+    decrement, exact, unseen = step.decrement, step.exact, step.unseen + blurred
     if step.hessian is not None:
         # The decrement again, without the gradient's rounding, which collinear columns magnify.
         kinked = penalty.kinked_change(theta, direction) if step.kinked is None else step.kinked
-        of_penalty, blurred = totals(
-            penalty.smooth_gradient(theta) * direction, logit_rounding(step.hessian.diagonal, theta)
-        )
-        slope, unseen = jnp.abs(slope + of_penalty + kinked), unseen + blurred
+        slope = jnp.abs(slope + totals(penalty.smooth_gradient(theta) * direction)[0] + kinked)
         is_held_back, at_stake = held_back(step.hessian, survey, direction, decrement, slope)
         at_stake = at_stake if searching is None else jnp.where(searching, 0, at_stake)
         is_held_back |= at_stake > limits.default_tol * point.size

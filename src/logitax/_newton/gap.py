@@ -12,12 +12,14 @@ from jaxtyping import Array, Float
 
 from .._core.transforms import contract, identity, totals
 from .._designs import Block
+from .._likelihoods import Logits
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Scalar, Theta
 from .linear import damped_inverse
 
 # Probabilities stay positive if no two logits of a row part by one or more. This is far inside.
 _LONGEST_BIAS_STEP = 1 / 16
+_LARGEST_LOGIT_ERROR = 64  # Its exponential is finite in float32.
 
 
 def penalty_bound(objective: Objective, survey: Survey, point: Point) -> tuple[Scalar, Scalar]:
@@ -83,13 +85,15 @@ def rounding_gap(objective: Objective, point: Point, error: Float[Array, "*k"]) 
     return (jnp.abs(point.gradient[..., -1]) * error + curved).sum()
 
 
-def logit_rounding(diagonal: Theta, theta: Theta) -> Theta:
-    """The terms of the gap that the logits' own rounding hides, given the Hessian's `diagonal`.
+def logit_rounding(mass: Logits, terms: Logits) -> Logits:
+    """The loss that rounding hides in logits whose squared `terms` have this sum.
 
     A fit matches the rounded logits. Over many rows their errors cancel, but not in a row that has
-    a column to itself, as one with a code of 999999 for a missing value does.
+    a column to itself, as one with a code of 999999 for a missing value does. Its `mass`, of slope
+    and curvature, may be the exponential of that error times as large as it looks.
     """
-    return diagonal * (jnp.finfo(theta.dtype).eps / 4 * theta) ** 2
+    error = jnp.minimum(jnp.finfo(terms.dtype).eps * jnp.sqrt(terms), _LARGEST_LOGIT_ERROR)
+    return mass * (error / 4) ** 2 * jnp.exp(error)
 
 
 def or_infinite(bound: Scalar) -> Scalar:

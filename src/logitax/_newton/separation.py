@@ -88,11 +88,13 @@ def raised_and_lowered(
     """The rows whose `change` along `direction` raises a margin, and lowers one, past rounding."""
     loss, squares = objective.loss.log_loss, _largest_by_column(direction) ** 2
     least, most = loss.extreme_margins(change, rows.y, rows.offset)
-    terms = block.squared().times(squares).reshape(-1, len(least)).max(0)
-    rounding = tolerances(squares.dtype).cancellation * jnp.sqrt(terms)
+    terms = jnp.sqrt(block.squared().times(squares).reshape(-1, len(least)).max(0))
+    limits = tolerances(squares.dtype)
+    rounding = limits.cancellation * terms
     # Nearly collinear columns cancel to little more than their rounding. So a fall must also be
-    # small, and a rise large, beside the barrier's own unit.
-    raised, lowered = most > jnp.maximum(8 * rounding, 8), ~(least >= -jnp.minimum(rounding, 2**-7))
+    # small, and a rise large, beside the barrier's own unit, unless no float could show it.
+    fall = jnp.maximum(jnp.minimum(rounding, 2**-7), 8 * limits.eps * terms)
+    raised, lowered = most > jnp.maximum(8 * rounding, 8), ~(least >= -fall)
     return raised & (rows.weight > 0), lowered & (rows.weight > 0)
 
 
