@@ -292,7 +292,9 @@ def _step_by_products(
 
     unseen, kinked, is_strict = 0.0, None, True
     if penalty.proximal:
-        solution, kinked, face, solves = step_by_prox(hessian, survey, point, tolerance, enabled)
+        found = step_by_prox(hessian, survey, point, tolerance, enabled)
+        solution, kinked, face, size, solves = found
+        unseen = jnp.where(size < strict * point.size, 0, size)  # A rough solve proves no less.
         kept = inquiry.kept
         if kept is not None:  # Where the face was hard to find, only the true matrix will do.
             kept = kept._replace(diagonal=jnp.where(solves == 1, kept.diagonal, 0))

@@ -34,11 +34,20 @@ class _State(NamedTuple):
     stays: Bool[Array, ""]  # Whether the next solve keeps to the face.
     damping: Float[Array, ""]
     error: Float[Array, ""]  # Of the pair, in the objective's units; infinite until it is solved.
+    size: Float[Array, ""]  # The decrement that the last solve's tolerance went by.
     solves: Int[Array, ""]
 
     @property
     def face(self) -> Face:
         return Face(self.theta + self.steps * self.subgradient, self.steps)
+
+
+class ProxStep(NamedTuple):
+    solution: Solution
+    kinked: Float[Array, ""]  # A bound on the kinked part's change along the step.
+    face: Face
+    size: Float[Array, ""]  # As in `_State`.
+    solves: Int[Array, ""]
 
 
 def step_by_prox(
@@ -47,8 +56,7 @@ def step_by_prox(
     point: Point,
     tolerance: Callable[[Array], Array],
     enabled: Bool[Array, ""],
-) -> tuple[Solution, Float[Array, ""], Face, Int[Array, ""]]:
-    """The step, a bound on the kinked part's change along it, its face, and the solves it took."""
+) -> ProxStep:
     search = _Search(hessian, survey, point, tolerance, enabled)
     penalty, zero = search.penalty, jnp.zeros_like(point.value)
     rough, gradient = find_face(
@@ -66,7 +74,7 @@ def step_by_prox(
         search.most_solves = jnp.fmin(_FEWEST_SOLVES + nearness / 32, _MOST_SOLVES)
     steps = search.steps(theta, subgradient * (theta != 0))
     stays = jnp.bool_(search.takes_any_steps)
-    first = _State(theta, subgradient, steps, stays, zero, zero + jnp.inf, jnp.int32(0))
+    first = _State(theta, subgradient, steps, stays, zero, zero + jnp.inf, zero, jnp.int32(0))
     end = while_loop(search.unfinished, search.advance, first, enabled)
 
     solved, (theta, subgradient) = end.error < jnp.inf, end.face.split(penalty)
@@ -85,7 +93,7 @@ def step_by_prox(
         gain = -of_kinked - (penalty.smooth_gradient(target + shift / 2) * shift).sum()
         shifted = step + shift, kinked + of_kinked, decrement + 2 * gain
         step, kinked, decrement = select(gain > 0, shifted, (step, kinked, decrement))
-    return Solution(step, decrement, solved), kinked, end.face, end.solves
+    return ProxStep(Solution(step, decrement, solved), kinked, end.face, end.size, end.solves)
 
 
 class _Search:
@@ -144,7 +152,7 @@ class _Search:
             return jnp.where(is_unbounded, jnp.inf, wanted)
 
         solve = face.solver(hessian, s.stays, jnp.where(s.stays, 0, s.damping))
-        x, decrement, accurate = solve(
+        x, decrement, accurate, _ = solve(
             jnp.where(s.stays, jacobian(rhs), rhs), tolerance, self.unfinished(s)
         )
         move = root * jnp.where(s.stays, jacobian(x), x)
@@ -196,6 +204,7 @@ class _Search:
             stays=stays,
             damping=jnp.where(s.stays, s.damping, damping),
             error=jnp.where(solved, error, jnp.inf),
+            size=decrement + so_far,
             solves=s.solves + 1,
         )
 

@@ -130,18 +130,22 @@ class Hessian(NamedTuple):
         return project(self.matrix, vector.ravel()).reshape(vector.shape)
 
     def times_damped(self, vector: Theta) -> Theta:
+        return self.times(vector) + self.damp(vector)
+
+    def damp(self, vector: Theta) -> Theta:
         floor, loss = self.damping * self.diagonal, self.objective.loss
         if not (self.objective.penalty.smooth and loss.by_class):
-            return self.times(vector) + floor * vector
+            return floor * vector
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
-        return (
-            self.times(vector) + loss.balance(floor * loss.balance(vector)) + floor / 1024 * vector
-        )
+        return loss.balance(floor * loss.balance(vector)) + floor / 1024 * vector
 
     def solve(
         self, rhs: Theta, active: Mask, tolerance: Callable[[Array], Array], enabled: Any = True
     ) -> Solution:
-        """For the `active` coefficients, by conjugate gradients whose products go through X."""
+        """For the `active` coefficients, by conjugate gradients whose products go through X.
+
+        The residual is that of all coefficients.
+        """
 
         def restrict(vector: Array) -> Array:
             return vector if active is None else jnp.where(active, vector, 0)
@@ -150,11 +154,7 @@ class Hessian(NamedTuple):
         if self.matrix is not None:
             inverse = damped_inverse(self.matrix, restrict(self.diagonal))
         return conjugate_gradients(
-            lambda vector: restrict(self.times_damped(vector)),
-            lambda vector: restrict(inverse(vector)),
-            restrict(rhs),
-            tolerance,
-            enabled,
+            self.times_damped, lambda r: restrict(inverse(restrict(r))), rhs, tolerance, enabled
         )
 
     def shift_free(self, gradient: Theta, theta: Theta) -> Theta:

@@ -119,13 +119,15 @@ def lasso_step(
             step = jnp.where(best == 0, -theta, step + (best - (theta + step)))
         here, so_far = theta + step, 2 * totals(_decreases(hessian, point, step, gradient))[0]
         active, so_far = (here != 0) | (penalty.l1 == 0), jnp.maximum(so_far, 0)
-        move, decrement, accurate = hessian.solve(
-            -penalty.least_subgradient(here, hessian.shift_free(gradient, here)),
+        rhs = -penalty.least_subgradient(here, hessian.shift_free(gradient, here))
+        move, decrement, accurate, residual = hessian.solve(
+            rhs,
             active if free is None else active & free,
             lambda decrement: tolerance(decrement + so_far),
             unfinished(state),
         )
-        reach, change = distance_to_kink(here, move), hessian.times_roughly(move)
+        # The solve's products went through X. A matrix's would lose a long move's small effect.
+        reach, change = distance_to_kink(here, move), rhs - residual - hessian.damp(move)
         length = jnp.minimum(reach.min(), 1)
         step = jnp.where(reach <= length, -theta, step + length * move)
         violation = jnp.where(active, 0, jnp.abs(gradient + change) - penalty.l1)

@@ -63,6 +63,7 @@ class Solution(NamedTuple):
     x: Theta
     decrement: Float[Array, ""]  # x . H x; for a Newton step, twice the predicted decrease.
     accurate: Bool[Array, ""]
+    residual: Theta | None = None
 
 
 def conjugate_gradients(
@@ -106,5 +107,5 @@ def conjugate_gradients(
 
     first, zero = precondition(rhs), jnp.zeros((), rhs.dtype)
     start = jnp.zeros_like(rhs), rhs, first, zero, totals(rhs * first)[0], jnp.int32(0)
-    x, _, _, decrement, residual_size, _ = while_loop(unfinished, iterate, start, enabled)
-    return Solution(x, decrement, residual_size <= tolerance(decrement))
+    x, residual, _, decrement, residual_size, _ = while_loop(unfinished, iterate, start, enabled)
+    return Solution(x, decrement, residual_size <= tolerance(decrement), residual)
