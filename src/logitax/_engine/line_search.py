@@ -91,9 +91,11 @@ def judge(
         is_newtons & (jnp.abs(seen) < eps * old.size / 2)
     )
     # A long one along collinear columns magnifies the slopes' rounding. Only the value can tell.
-    descends |= is_settled & (rise < noise)
+    # If it seems not even to start downhill, refusing it would only bring the same step again.
+    is_downhill = slope < -eps * noise
+    descends |= (is_settled | (is_newtons & ~is_downhill)) & (rise < noise)
     accepted = jnp.isfinite(new.value) & (descends | ~jnp.isfinite(old.value))
-    retries = ~accepted & (slope < -eps * noise) & jnp.isfinite(slope)
+    retries = ~accepted & is_downhill & jnp.isfinite(slope)
     usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
     # The tangents at the two ends meet at the foot of a wall. An outlier's row makes one: Newton's
     # model sees none of its curvature until its logit has come back, and the slope is then steep.
