@@ -76,15 +76,18 @@ class Loop:
         slowness = jnp.clip(steps.astype(self.tol.dtype) / 16, 1, 4)
         return jnp.where(self.options.polishes, polished / slowness**2, self.tol)
 
-    def is_met(self, s: State, bound: Scalar | None = None) -> Bool[Array, ""]:
-        """Whether the fit is proven, with room for the rounding of its bias, and polished."""
-        bound, (center, scale) = s.bound if bound is None else bound, self.objective.design.frame
-        error = (
-            self.limits.eps * totals(jnp.abs(s.point.theta * (center * reciprocal(scale))))[0] / 2
-        )
-        allowed = self.tol * (s.point.size - bound)
-        allowed -= jnp.minimum(s.point.variance.max() * error * error, 0.9 * allowed)
-        return (bound <= allowed) & (s.estimate <= self.aim(s.steps) * s.point.size)
+    def largest_bound(self, s: State) -> Scalar:
+        """That ends the fit, with room for the rounding of its bias. Negative until it is polished."""
+        center, scale = self.objective.design.frame
+        (taken_up,) = totals(jnp.abs(s.point.theta * (center * reciprocal(scale))))
+        rounding = s.point.variance.max() * (self.limits.eps / 2 * taken_up) ** 2
+        allowed = self.tol * s.point.size
+        allowed -= jnp.minimum(rounding, 0.9 * allowed)
+        is_polished = s.estimate <= self.aim(s.steps) * s.point.size
+        return jnp.where(is_polished, allowed / (1 + self.tol), -1)
+
+    def is_met(self, s: State) -> Bool[Array, ""]:
+        return s.bound <= self.largest_bound(s)
 
     def is_over(self, s: State) -> Bool[Array, ""]:
         vanishes = s.point.size < self.limits.negligible_loss * self.least_size
@@ -205,8 +208,9 @@ class Loop:
             # each gains about a decade or half of one, and Newton's costs a dozen.
             near &= ~(forecast < 1e6 * s.estimate) | is_loose
         worthwhile = is_own & (s.check_below is None or s.estimate <= s.check_below)
-        met = self.is_met(s) & jnp.logical_not(is_loose)
-        confirms = self.is_coupled and worthwhile & self.is_met(s, forecast)
+        largest = self.largest_bound(s)
+        met = (s.bound <= largest) & jnp.logical_not(is_loose)
+        confirms = self.is_coupled and worthwhile & (forecast <= largest)
         due = first_of(
             (confirms & self.must_confirm & jnp.logical_not(is_loose), Phase.CONFIRM),
             (worthwhile & (near | confirms), Phase.EXAMINE),
@@ -292,7 +296,8 @@ class Loop:
         # No Newton step follows to settle a rare column's weight, so it must be settled already.
         (unsettled,) = totals(1.0 * (exam.step**2 > aim * jnp.maximum(theta**2, _SMALL_WEIGHT**2)))
         s = s._replace(estimate=exam.decrement, pending=exam.step, retries=jnp.int32(0))
-        ends = exam.exact & self.is_met(s, exam.bound) & ~(self.options.polishes & (unsettled > 0))
+        ends = exam.exact & (exam.bound <= self.largest_bound(s))
+        ends &= ~(self.options.polishes & (unsettled > 0))
         is_far = exam.decrement > _GAIN_OF_GLANCES * aim * s.point.size
         gives_up = self.is_over(s) | (exam.exact & is_far)
         due = first_of((exam.exact & ~gives_up, Phase.LEAP), otherwise=Phase.EXAMINE)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.tolerances import tolerances
-from .._core.transforms import first_of, totals
+from .._core.transforms import first_of, sum_over, totals
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Mask, Scalar, Theta
@@ -152,7 +152,7 @@ def examine(
         infeasible, change = loss.infeasible(z, rows.y, dz), loss.contrast(curvature, rows.y, dz)
         blurred = logit_rounding(variance + jnp.abs(residual), block.squared().times(theta * theta))
         per_pair = residual * change, variance * change**2 * change**2, blurred
-        per_row = (each.reshape(-1, len(rows.weight)).sum(0) for each in per_pair)
+        per_row = (sum_over(each.reshape(-1, len(rows.weight)), 0) for each in per_pair)
         moved = (
             ()
             if growing is None

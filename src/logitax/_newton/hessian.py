@@ -182,12 +182,13 @@ def hessian_at(
         if loss.is_barrier is not None:
             gradient = block.weighted_sum(rows.weight * residual)
         moments = block.weighted_sum(weighted), block.squared().weighted_sum(weighted)
-        mean = block.total(loss.pooled(variance), rows.weight)
+        mean = None if objective.use_bias else block.total(loss.pooled(variance), rows.weight)
         return (mean, *moments, gram, gradient), curvature
 
     (variance, sums, squares, gram, gradient), curvature = objective.design.scan(
         visit, objective.rows
     )
+    variance = sums[..., -1] if objective.use_bias else variance
     total = jnp.where(variance > 0, variance, 1)[..., None]
     metric = from_moments(objective, survey, theta, variance, sums / total, squares / total)
     diagonal = jnp.maximum(squares - metric.data, 0) + metric.diagonal
