@@ -77,7 +77,7 @@ class Loop:
         return jnp.where(self.options.polishes, polished / slowness**2, self.tol)
 
     def largest_bound(self, s: State) -> Scalar:
-        """That ends the fit, with room for the rounding of its bias. Negative until it is polished."""
+        """That ends the fit, with room for its bias to round. Negative until it is polished."""
         center, scale = self.objective.design.frame
         (taken_up,) = totals(jnp.abs(s.point.theta * (center * reciprocal(scale))))
         rounding = s.point.variance.max() * (self.limits.eps / 2 * taken_up) ** 2

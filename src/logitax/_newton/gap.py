@@ -14,7 +14,7 @@ from .._core.transforms import contract, identity, totals
 from .._designs import Block
 from .._likelihoods import Logits
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Scalar, Theta
+from .._penalties import Scalar
 from .linear import damped_inverse
 
 # Probabilities stay positive if no two logits of a row part by one or more. This is far inside.
