@@ -144,10 +144,10 @@ class DenseMatrix(ByRows):
         if support is None:
             sample, has_rows = shards[:, (where * shards.shape[1]).astype(int)], True
         else:
-            seen = jnp.cumsum(support.reshape(count, -1), axis=1)
-            ranks = (where.astype(np.float32) * seen[:, -1:]).astype(seen.dtype)
-            rows = (seen[:, None, :] <= ranks[:, :, None]).sum(-1)
-            sample, has_rows = jax.vmap(lambda X, rows: X[rows])(shards, rows), seen[:, -1:] > 0
+            so_far = jnp.cumsum(support.reshape(count, -1), axis=1)
+            ranks = (where.astype(np.float32) * so_far[:, -1:]).astype(so_far.dtype)
+            rows = (so_far[:, None, :] <= ranks[:, :, None]).sum(-1)
+            sample, has_rows = jax.vmap(lambda X, rows: X[rows])(shards, rows), so_far[:, -1:] > 0
         sample = sample.astype(widest(self.dtype))
         sample = jnp.where(jnp.isfinite(sample), sample, 0)
 

@@ -36,9 +36,9 @@ def minimise(
 ) -> tuple[State, Any]:
     """The last state, and the last `Inquiry`, less its basis. Working sets can use a `guess`."""
     if objective.form.row_span:
-        state = _leap_in_row_span(objective, survey, options, state)
+        state = _solve_in_row_span(objective, survey, options, state)
     elif objective.form.working_set:
-        state = _leap_by_working_sets(objective, survey, options, state, guess)
+        state = _solve_by_working_sets(objective, survey, options, state, guess)
 
     end, examiner = iterate(objective, survey, options, state, _examiner(objective, state.point))
     inquiry = examiner.inquiry._replace(basis=None)
@@ -82,7 +82,7 @@ def _may_move(options: Options, s: State) -> Bool[Array, ""]:
 
 
 @stage
-def _leap_in_row_span(objective: Objective, survey: Survey, options: Options, s: State) -> State:
+def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s: State) -> State:
     """Under an even ridge, the optimal weights are a combination of the centred rows.
 
     With X X' = U S U', the columns U sqrt(S) give the same logits and the same penalty as X
@@ -131,14 +131,14 @@ def _leap_in_row_span(objective: Objective, survey: Survey, options: Options, s:
     theta = (sums - span.center * of_rows.sum(-1, keepdims=True)) * (scale / span.unit) ** 2
     theta = jnp.concatenate([theta[..., :d], end.point.theta[..., n:]], -1)
     return s._replace(
-        phase=jnp.where(_may_move(options, s), Phase.LEAP.value, s.phase),
+        phase=jnp.where(_may_move(options, s), Phase.WARM_START.value, s.phase),
         pending=add_to_last(theta, -(theta * span.center).sum(-1)) - s.point.theta,
         estimate=end.estimate,
     )
 
 
 @stage
-def _leap_by_working_sets(
+def _solve_by_working_sets(
     objective: Objective, survey: Survey, options: Options, s: State, guess: Theta | None
 ) -> State:
     """Solve a wide lasso on the columns that are off their kinks, or about to be.
@@ -185,7 +185,7 @@ def _leap_by_working_sets(
         point = select(better, found, point)
         return point, point.theta, moved | better, bound, estimate, goes_on, count + 1
 
-    enabled, is_lost = _may_move(options, s), s.phase == Phase.LEAP.value
+    enabled, is_lost = _may_move(options, s), s.phase == Phase.WARM_START.value
     point = select(is_lost, survey.null.penalised(objective.penalty), s.point)
     start = point.theta if guess is None else jnp.where(is_lost, point.theta, guess)
     first = point, start, is_lost, s.bound, s.estimate, enabled, jnp.int32(0)

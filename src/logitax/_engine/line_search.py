@@ -84,11 +84,11 @@ def judge(
     # Near the optimum, rounding swamps the change in the value, but not yet the slopes. By
     # convexity, the slope at the end bounds the change too.
     noise, rise = _VALUE_ROUNDINGS * eps * old.size, new.value - old.value
-    seen = jnp.where(jnp.abs(rise) < noise, slope + product / 2, rise)
-    least = jnp.minimum(seen, slope + product) if objective.is_convex else seen
+    observed = jnp.where(jnp.abs(rise) < noise, slope + product / 2, rise)
+    least = jnp.minimum(observed, slope + product) if objective.is_convex else observed
     # Newton's step is exact where even the slopes are rounding, so it is taken unless it climbs.
     descends = (least < _ARMIJO * jnp.minimum(slope, 0)) | (
-        is_newtons & (jnp.abs(seen) < eps * old.size / 2)
+        is_newtons & (jnp.abs(observed) < eps * old.size / 2)
     )
     # A long one along collinear columns magnifies the slopes' rounding. Only the value can tell.
     # If it seems not even to start downhill, refusing it would only bring the same step again.

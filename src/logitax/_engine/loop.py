@@ -3,7 +3,7 @@
 A *trial* evaluates the objective at one new point, in one pass over X. The fit's own solver
 proposes such points until it seems near the optimum, and often a ridge then proves that it is.
 Otherwise an *examination* finds the Newton step. That bounds the gap, and is the next trial. On
-tall data the first are *glances*, which read only a sample of the rows and often prove enough.
+tall data the first are *subsampled*: they read only some of the rows, and often prove enough.
 
 Under `vmap` a lane that is due for an examination waits for the others, so that they all pay for a
 Hessian together.
@@ -41,7 +41,7 @@ def iterate(
         )
 
     # Newton's method changes phase at every step, and a call takes as long as a small one does.
-    # But a leap in the span of the rows is mostly proven with no examination.
+    # But a solve in the span of the rows is mostly proven with no examination.
     is_newtons = not (options.solver.proposes(objective) or objective.form.row_span)
     advance = _rounds if is_newtons and most_turns is not None else _round
     return repeat_until(
@@ -130,9 +130,9 @@ def _examinations(
     def is_due(carry: tuple[State, Examiner, Any]) -> Array:
         phase = carry[0].phase
         due = (phase >= Phase.EXAMINE.value) & (phase < Phase.DONE.value) & _has_turns(carry[2])
-        if (glances := carry[1].will_glance(carry[0])) is None:
+        if (subsamples := carry[1].will_subsample(carry[0])) is None:
             return due
-        return due & (glances | ~max_over_lanes(glances))
+        return due & (subsamples | ~max_over_lanes(subsamples))
 
     def turn(carry: tuple[State, Examiner, Any]) -> tuple[State, Examiner, Any]:
         loop = Loop.within(objective, survey, options, carry[0].pending)

@@ -49,7 +49,7 @@ class Options(Module):
         return self.solver.closes_over_values or (rule is not None and rule.closes_over_values)
 
     def form_for(self, problem: Problem, is_warm: bool) -> Form:
-        """A start that `is_warm` has no use for a sample, and early stopping none for any leap."""
+        """A start that `is_warm` needs no sample, and early stopping allows no head start."""
         has_head_start = self.solver.is_default and self.early_stopping is None
         form = choose_form(problem, self.axis_name, has_head_start)
         matrix, stride = form.matrix or self.solver.is_newton, form.stride * (not is_warm)

@@ -15,7 +15,7 @@ from .._penalties import Scalar, Theta
 from .line_search import Progress
 from .options import Options
 
-_MOST_GLANCES = 3  # One may only condition the basis, and one find that a step is left.
+_MOST_SUBSAMPLED = 3  # One may only condition the basis, and one find that a step is left.
 _SAME_VALUE = 1e-3  # Two roundings of one objective differ by far less than this share.
 
 
@@ -24,7 +24,7 @@ class Phase(enum.IntEnum):
 
     SAMPLE = 0  # Of the solver's steps, on a sample of the rows.
     SOLVER = 1  # The same on all rows.
-    LEAP = 2  # Of a pending step to a better start.
+    WARM_START = 2  # Of a pending step to a better start.
     NEWTON = 3  # Of a pending Newton step.
     CONFIRM = 4  # A softmax's ridge is forecast to prove the gap. Make sure.
     EXAMINE = 5
@@ -79,18 +79,18 @@ class Examiner(NamedTuple):
     inquiry: Inquiry
     progress: Progress
     repeats: Int[Array, ""]
-    glances: Int[Array, ""] | None  # How many more may read only the sample.
+    subsamples: Int[Array, ""] | None  # How many more may read only the sample.
 
     @staticmethod
     def start(objective: Objective, point: Point) -> "Examiner":
-        glances = jnp.int32(_MOST_GLANCES) if objective.form.glances else None
+        subsamples = jnp.int32(_MOST_SUBSAMPLED) if objective.form.subsamples else None
         inquiry = Inquiry.start(objective, point.theta)
-        return Examiner(inquiry, Progress.none(point), jnp.int32(0), glances)
+        return Examiner(inquiry, Progress.none(point), jnp.int32(0), subsamples)
 
-    def will_glance(self, s: State) -> Bool[Array, ""] | None:
-        if self.glances is None:
+    def will_subsample(self, s: State) -> Bool[Array, ""] | None:
+        if self.subsamples is None:
             return None
-        return (s.phase == Phase.EXAMINE.value) & (self.glances > 0)
+        return (s.phase == Phase.EXAMINE.value) & (self.subsamples > 0)
 
 
 @stage
@@ -132,10 +132,10 @@ def begin(
     if not objective.is_standard:
         is_lost &= null.is_finite
         valid &= start.is_finite | is_lost
-    target, leaps = null.theta, is_lost
+    target, moves = null.theta, is_lost
     if guess is not None:
-        target, leaps = jnp.where(is_lost, target, guess), is_lost | (guess != start.theta).any()
-    leap = penalty.project(target) - start.theta
+        target, moves = jnp.where(is_lost, target, guess), is_lost | (guess != start.theta).any()
+    step = penalty.project(target) - start.theta
     if options.history:
         history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
 
@@ -143,7 +143,7 @@ def begin(
     phase = first_of(
         (~valid, Phase.DONE),
         (options.max_steps == 0, Phase.EXAMINE),
-        (leaps, Phase.LEAP),
+        (moves, Phase.WARM_START),
         otherwise=Phase.SAMPLE
         if objective.form.stride
         else Phase.SOLVER
@@ -158,8 +158,8 @@ def begin(
         point=start,
         bound=unknown,
         estimate=unknown,
-        pending=leap,
-        kinked=penalty.kinked_change(start.theta, leap) if penalty.proximal else None,
+        pending=step,
+        kinked=penalty.kinked_change(start.theta, step) if penalty.proximal else None,
         retries=jnp.int32(0),
         memory=solver.init(objective, survey, start) if proposes else None,
         progress=Progress.none(start),

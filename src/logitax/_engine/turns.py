@@ -25,7 +25,7 @@ from .state import Ending, Examiner, Phase, State
 
 _NEWTON_PATIENCE = 6  # Examinations without progress.
 _MOST_REPEATS = 6  # Examinations of one point. Exactly collinear columns take four to resolve.
-_GAIN_OF_GLANCES = 1e4  # Two steps by the sample's curvature each gain about two decades.
+_SUBSAMPLED_GAIN = 1e4  # Two steps by the sample's curvature each gain about two decades.
 _SMALL_WEIGHT = 0.1  # Of a scaled column. Below it, a weight's error is judged absolutely.
 _MOST_LINKED_CLASSES = 2048  # `exact_penalty_bound` needs a matrix of them.
 
@@ -108,7 +108,7 @@ class Loop:
                 proposal.estimate,
             )
         share, estimate = safe_share(objective, self.survey, old.theta, step, terms)
-        share = jnp.where(s.phase == Phase.LEAP.value, 1, share)  # It aims at a known point.
+        share = jnp.where(s.phase == Phase.WARM_START.value, 1, share)  # It aims at a known point.
         if proposal is not None:
             s = s._replace(estimate=jnp.where(is_own, jnp.abs(estimate), s.estimate))
         if s.kinked is not None:
@@ -153,8 +153,8 @@ class Loop:
         s = s._replace(memory=memory, progress=progress)
         due = jnp.where(is_newtons | stuck, due, Phase.SOLVER.value)
         is_near = False
-        if objective.form.glances:
-            # The estimate is of the last point. A glance is cheap enough to risk on a forecast.
+        if objective.form.subsamples:
+            # The estimate is of the last point. A subsample is cheap enough to risk on a guess.
             allowed = jnp.minimum(self.tol / (2 * objective.form.stride), self.aim(s.steps))
             is_near = verdict.accepted & (s.estimate * verdict.shrinkage <= allowed * new.size)
         on_all_rows = self.arrive(s, new, verdict.accepted, due, is_near=is_near)
@@ -229,7 +229,9 @@ class Loop:
         """Find the Newton step: for the fit to take or to be checked by, or for the search."""
         searching, size = s.phase == Phase.SEARCH.value, s.point.size
         strict = jnp.where(self.is_over(s) | (not self.solver.has_curvature), jnp.inf, 4 * self.tol)
-        sampled = None if examiner.glances is None else max_over_lanes(examiner.will_glance(s))
+        sampled = (
+            None if examiner.subsamples is None else max_over_lanes(examiner.will_subsample(s))
+        )
         exam, inquiry = examine(
             self.objective,
             self.survey,
@@ -286,11 +288,15 @@ class Loop:
         turned = s, Examiner(inquiry, progress, jnp.where(repeats, examiner.repeats + 1, 0), left)
         if sampled is None:
             return turned
-        s, glances = self._after_a_glance(before, exam, examiner.glances)
-        return select(sampled, (s, examiner._replace(inquiry=inquiry, glances=glances)), turned)
+        s, subsamples = self._after_a_subsample(before, exam, examiner.subsamples)
+        return select(
+            sampled, (s, examiner._replace(inquiry=inquiry, subsamples=subsamples)), turned
+        )
 
-    def _after_a_glance(self, s: State, exam: Examination, glances: Any) -> tuple[State, Array]:
-        """End the fit, take the sample's step, or examine again. Also the glances that are left."""
+    def _after_a_subsample(
+        self, s: State, exam: Examination, subsamples: Any
+    ) -> tuple[State, Array]:
+        """End the fit, take the sample's step, or examine again. Also the subsamples left."""
         aim, theta = self.aim(s.steps), s.point.theta
         s = s._replace(existence=jnp.maximum(s.existence, exam.existence))
         # No Newton step follows to settle a rare column's weight, so it must be settled already.
@@ -298,11 +304,11 @@ class Loop:
         s = s._replace(estimate=exam.decrement, pending=exam.step, retries=jnp.int32(0))
         ends = exam.exact & (exam.bound <= self.largest_bound(s))
         ends &= ~(self.options.polishes & (unsettled > 0))
-        is_far = exam.decrement > _GAIN_OF_GLANCES * aim * s.point.size
+        is_far = exam.decrement > _SUBSAMPLED_GAIN * aim * s.point.size
         gives_up = self.is_over(s) | (exam.exact & is_far)
-        due = first_of((exam.exact & ~gives_up, Phase.LEAP), otherwise=Phase.EXAMINE)
+        due = first_of((exam.exact & ~gives_up, Phase.WARM_START), otherwise=Phase.EXAMINE)
         s = s._replace(bound=jnp.where(ends, exam.bound, s.bound))
-        return self.enter(s, due, ends), jnp.where(gives_up, 0, glances - 1)
+        return self.enter(s, due, ends), jnp.where(gives_up, 0, subsamples - 1)
 
     def enter(self, s: State, due: Array, ends: Array, may_search: Any = True) -> State:
         """Go on to the phase that is `due`, or if the fit `ends` to what it still needs."""
@@ -334,16 +340,16 @@ class Loop:
         return objective.replace(penalty=objective.penalty.replace(l2=l2))
 
     def _on_the_sample(self, s: State, point: Point, stuck: Array) -> State:
-        """Near the sample's optimum, leap there on all rows. Its curvature is nearly theirs."""
+        """Near the sample's optimum, start there on all rows. Its curvature is nearly theirs."""
         # That optimum misses by about one over twice its rows for each coefficient. Steps far
         # past that are for the sake of the curvature that they teach.
         aim = point.theta.size * self.survey.concentration * self.objective.form.stride / 1e4
         start = self.survey.null.penalised(self.objective.penalty)
-        leaping = s._replace(
-            phase=jnp.int32(Phase.LEAP.value),
+        warm = s._replace(
+            phase=jnp.int32(Phase.WARM_START.value),
             point=start,
             estimate=jnp.full_like(s.estimate, jnp.inf),
             pending=point.theta - start.theta,
             progress=Progress.none(start),
         )
-        return select(stuck | ~(s.estimate > aim * point.value), leaping, s._replace(point=point))
+        return select(stuck | ~(s.estimate > aim * point.value), warm, s._replace(point=point))

@@ -26,7 +26,7 @@ Basis = Float[Array, "q *shape"]
 
 _NULL = 3  # A combination that cancels to this many roundings of its terms counts as zero.
 _DOUBTFUL = 30  # Below this many, a gradient that may be rounding would make an enormous step.
-_ROUGH = 1000  # Below this many, one whose curvature has leapt was a dependence last turn.
+_ROUGH = 1000  # Below this many, one whose curvature has soared was a dependence last turn.
 _MOST_JITTER = 0.02  # The share by which jitter may change a step that counts as exact.
 _LEAST_CURVATURE = 1e-8  # Of the slope. A saturated row has none, and would step without end.
 _MOST_CANCELLATION = 1e5  # Squared. With more, a step's logits are too rough to prove existence.
@@ -61,8 +61,8 @@ def first_basis(objective: Objective, theta: Theta) -> Basis:
     if not _weighs_shifts(objective):
         return basis
     # Scaled up, a shift that nothing sees would pass for a direction by its rounding alone.
-    is_seen = (objective.penalty.stiffness(theta) != 0).any(0)
-    return basis.at[-theta.shape[1] :].multiply(is_seen)
+    is_penalised = (objective.penalty.stiffness(theta) != 0).any(0)
+    return basis.at[-theta.shape[1] :].multiply(is_penalised)
 
 
 def _weighs_shifts(objective: Objective) -> bool:
@@ -75,7 +75,7 @@ def _contrasts(objective: Objective, basis: Basis) -> Basis:
     return jnp.moveaxis(objective.loss.balance(jnp.moveaxis(basis, 0, -1)), -1, 0)
 
 
-def _seen_by_loss(objective: Objective, basis: Basis) -> Basis:
+def _loss_part(objective: Objective, basis: Basis) -> Basis:
     """A weak penalty makes a shift long. Its rounding in the logits would swamp that penalty."""
     return _contrasts(objective, basis) if _weighs_shifts(objective) else basis
 
@@ -92,11 +92,11 @@ def step_in_basis(
     loss, penalty, theta = objective.loss, objective.penalty, point.theta
     q, limits = len(basis), tolerances(theta.dtype)
 
-    contrasts, seen = _contrasts(objective, basis), _seen_by_loss(objective, basis)
+    contrasts, in_logits = _contrasts(objective, basis), _loss_part(objective, basis)
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
-        changes = loss.contrast(curvature, rows.y, block.times(seen))
+        changes = loss.contrast(curvature, rows.y, block.times(in_logits))
         # A row matters as far as it has curvature or slope.
         force, mass = rows.weight * residual, rows.weight * (variance + jnp.abs(residual))
         gram = loss_matrix(loss, rows.weight, curvature, changes)
@@ -109,7 +109,7 @@ def step_in_basis(
     gram, size, columns = objective.for_all_rows((gram, size, columns), sampled)
     vectors, of_penalty = basis.reshape(q, -1), penalty.smooth_gradient(theta).ravel()
     squares, columns = vectors * vectors, columns.reshape(2, -1)
-    in_loss, moves = (each.reshape(q, -1) for each in (seen**2, contrasts**2 * survey.squares))
+    in_loss, moves = (each.reshape(q, -1) for each in (in_logits**2, contrasts**2 * survey.squares))
     of_all_rows = () if sampled is None else (vectors * (point.gradient.ravel() - of_penalty),)
     terms, noise, length, moves, *of_all_rows = totals(
         in_loss * columns[0], in_loss * columns[1], squares, moves, *of_all_rows, axis=-1
@@ -152,8 +152,8 @@ def step_in_basis(
     inverse = jnp.where(failed, identity(q).astype(theta.dtype), inverse)
 
     vectors = contract("ab,bp->ap", inverse * jnp.where(is_used, unit, 1), vectors)
-    seen = _seen_by_loss(objective, vectors.reshape(basis.shape)).reshape(q, -1)
-    parts = inverse * unit * slope, inverse * inverse, seen * seen * columns[0]
+    in_logits = _loss_part(objective, vectors.reshape(basis.shape)).reshape(q, -1)
+    parts = inverse * unit * slope, inverse * inverse, in_logits * in_logits * columns[0]
     half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
     is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
     # A vector that cancels far and is still changing may be a dependence, and gets no step.

@@ -97,7 +97,7 @@ class _Step(NamedTuple):
     decrement: Scalar
     exact: Bool[Array, ""]
     conditioned: Any = False  # As in `BasisStep`.
-    unseen: Any = 0.0  # A gain that the decrement leaves out.
+    allowance: Any = 0.0  # A gain that the decrement leaves out.
     removable: Any = 0.0  # As in `BasisStep`.
     kinked: Scalar | None = None
     hessian: Hessian | None = None
@@ -167,7 +167,7 @@ def examine(
     slope, remainder, blurred, infeasible, n_infeasible, *moved = objective.design.reduce(
         visit, objective.rows, sampled
     )
-    decrement, exact, unseen = step.decrement, step.exact, step.unseen + blurred
+    decrement, exact, allowance = step.decrement, step.exact, step.allowance + blurred
     if step.hessian is not None:
         # The decrement again, without the gradient's rounding, which collinear columns magnify.
         kinked = penalty.kinked_change(theta, direction) if step.kinked is None else step.kinked
@@ -177,7 +177,7 @@ def examine(
         is_held_back |= at_stake > limits.default_tol * point.size
         lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)
         inquiry = inquiry._replace(damping=jnp.where(is_held_back, lowered, inquiry.damping))
-        exact, unseen = exact & ~is_held_back, unseen + at_stake
+        exact, allowance = exact & ~is_held_back, allowance + at_stake
         decrement = jnp.where(
             penalty.is_smooth | (searching is not None and searching),
             jnp.minimum(decrement, slope),
@@ -186,9 +186,9 @@ def examine(
         if loss.by_class:  # A shift of all classes is too flat for the solve to see.
             shift = objective.best_shift(theta + direction) - (theta + direction)
             direction += shift * (penalty.proximal is None and penalty.l1 is None)
-            unseen += totals(shift * penalty.curve(theta, shift))[0] * penalty.is_smooth
+            allowance += totals(shift * penalty.curve(theta, shift))[0] * penalty.is_smooth
     if not all(term.is_quadratic for term in penalty.smooth):
-        unseen += _beyond_the_model(objective, survey, point, direction)
+        allowance += _beyond_the_model(objective, survey, point, direction)
 
     # Infeasible pairs are separated, or belong to outliers whose curvature hides what the other
     # rows want. Leaving them out would lower the objective by their probability. It would also lift
@@ -203,7 +203,9 @@ def examine(
     attained, separated = feasible & step.conditioned & loss.is_log_loss, False
     if growing is not None and searching is not None:
         separated = searching & (moved[0] > 0) & (moved[1] == 0)
-        attained = jnp.where(searching, exact & (decrement + unseen < OVERLAP_DECREMENT), attained)
+        attained = jnp.where(
+            searching, exact & (decrement + allowance < OVERLAP_DECREMENT), attained
+        )
         if stated.smooth:  # If the prior stops it, the fit's own last step is the evidence.
             is_stopped = separated & ~is_unpenalised(stated, growing)
             feasible = jnp.where(searching, inquiry.feasible > 0, feasible)
@@ -215,7 +217,9 @@ def examine(
         (attained, Existence.ATTAINED),
         otherwise=Existence.UNKNOWN,
     )
-    bound = or_infinite(objective.for_all_rows(decrement + unseen, sampled) + infeasible + hidden)
+    bound = or_infinite(
+        objective.for_all_rows(decrement + allowance, sampled) + infeasible + hidden
+    )
     # A step that is mostly the gradient's rounding may be along a dependence not yet found.
     remainder = remainder / 4 + step.removable
     exam = Examination(direction, step.kinked, decrement, bound, exact, remainder, existence)
@@ -290,11 +294,11 @@ def _step_by_products(
         wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + 1e-12 * decrement, jnp.inf))
         return wanted if searching is None else jnp.where(searching, eps * decrement, wanted)
 
-    unseen, kinked, is_strict = 0.0, None, True
+    allowance, kinked, is_strict = 0.0, None, True
     if penalty.proximal:
         found = step_by_prox(hessian, survey, point, tolerance, enabled)
         solution, kinked, face, size, solves = found
-        unseen = jnp.where(size < strict * point.size, 0, size)  # A rough solve proves no less.
+        allowance = jnp.where(size < strict * point.size, 0, size)  # A rough solve proves no less.
         kept = inquiry.kept
         if kept is not None:  # Where the face was hard to find, only the true matrix will do.
             kept = kept._replace(diagonal=jnp.where(solves == 1, kept.diagonal, 0))
@@ -307,7 +311,7 @@ def _step_by_products(
             violation - jnp.sqrt(noise * hessian.diagonal) - 4 * eps * penalty.l1, 0
         )
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
-        (unseen,) = totals(jnp.where(violation > 0, gain, 0))
+        (allowance,) = totals(jnp.where(violation > 0, gain, 0))
     else:
         solution = hessian.solve(-point.gradient, free, tolerance, enabled)
         is_strict = (solution.decrement < strict * point.size) | (
@@ -318,7 +322,7 @@ def _step_by_products(
         solution.decrement,
         solution.accurate & is_strict,
         False,
-        unseen,
+        allowance,
         kinked=kinked,
         hessian=hessian,
     )

@@ -48,15 +48,15 @@ class Face(NamedTuple):
         jacobian: Callable[[Theta], Theta],
         hessian: Callable[[Theta], Theta],
         x: Theta,
-        stays: Bool[Array, ""] | bool = True,
+        on_face: Bool[Array, ""] | bool = True,
     ) -> Theta:
         """The model's Hessian along J x, or along x itself for a step that may leave the face."""
         root, along = jnp.sqrt(self.steps), jacobian(x)
-        force = root * hessian(root * jnp.where(stays, along, x)) + (x - along)
-        return jnp.where(stays, jacobian(force), force)
+        force = root * hessian(root * jnp.where(on_face, along, x)) + (x - along)
+        return jnp.where(on_face, jacobian(force), force)
 
     def solver(
-        self, hessian: Hessian, stays: Bool[Array, ""] | bool = True, damping: Array | float = 0.0
+        self, hessian: Hessian, on_face: Bool[Array, ""] | bool = True, damping: Array | float = 0.0
     ) -> Callable[..., Solution]:
         """A function of `(rhs, tolerance, enabled)` that inverts `product`.
 
@@ -77,18 +77,18 @@ class Face(NamedTuple):
             tangent = jnp.clip(jacobian(ones), 0, 1)  # J's diagonal, if J is diagonal.
             mixed = jnp.abs(jacobian(_signs(ones)) * _signs(ones) - tangent) > 1e-3
             tangent = jnp.where(mixed, jnp.maximum(tangent, 0.5), tangent)
-            moved = jnp.where(stays, tangent, 1)
+            moved = jnp.where(on_face, tangent, 1)
             metric, root = hessian.preconditioner, jnp.sqrt(self.steps)
             own = jnp.maximum(self.steps * metric.diagonal, _LEAST_DIAGONAL)
             diagonal = moved * (moved * own + (1 - tangent))
             # As it moves along the face, the bias makes up for the columns' means.
             center = root * metric.center
-            center = jnp.where(stays, jacobian(center), center) / root[..., -1:]
+            center = jnp.where(on_face, jacobian(center), center) / root[..., -1:]
             precondition = Preconditioner(center, diagonal, diagonal, None).solve
         else:
             units = jnp.eye(self.v.size, dtype=self.v.dtype)
             tangent = jax.vmap(lambda x: jacobian(x.reshape(shape)).ravel())(units)
-            moved, root = jnp.where(stays, tangent, units), jnp.sqrt(self.steps).ravel()
+            moved, root = jnp.where(on_face, tangent, units), jnp.sqrt(self.steps).ravel()
             times = functools.partial(contract, "ab,bc->ac")
             matrix = times(
                 moved,
@@ -104,7 +104,7 @@ class Face(NamedTuple):
                 jacobian,
                 lambda d: hessian.times_damped(d) + damping * hessian.diagonal * d,
                 x,
-                stays,
+                on_face,
             )
 
         return functools.partial(conjugate_gradients, multiply, precondition)

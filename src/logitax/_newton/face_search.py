@@ -31,7 +31,7 @@ class _State(NamedTuple):
     theta: Theta  # Need not meet a constraint yet.
     subgradient: Theta
     steps: Theta
-    stays: Bool[Array, ""]  # Whether the next solve keeps to the face.
+    on_face: Bool[Array, ""]  # Whether the next solve keeps to the face.
     damping: Float[Array, ""]
     error: Float[Array, ""]  # Of the pair, in the objective's units; infinite until it is solved.
     size: Float[Array, ""]  # The decrement that the last solve's tolerance went by.
@@ -73,8 +73,8 @@ def step_by_prox(
         nearness = jnp.sqrt(point.size / search.energy(point.theta + rough, gradient))
         search.most_solves = jnp.fmin(_FEWEST_SOLVES + nearness / 32, _MOST_SOLVES)
     steps = search.steps(theta, subgradient * (theta != 0))
-    stays = jnp.bool_(search.takes_any_steps)
-    first = _State(theta, subgradient, steps, stays, zero, zero + jnp.inf, zero, jnp.int32(0))
+    on_face = jnp.bool_(search.takes_any_steps)
+    first = _State(theta, subgradient, steps, on_face, zero, zero + jnp.inf, zero, jnp.int32(0))
     end = while_loop(search.unfinished, search.advance, first, enabled)
 
     solved, (theta, subgradient) = end.error < jnp.inf, end.face.split(penalty)
@@ -139,8 +139,8 @@ class _Search:
 
     def advance(self, s: _State) -> _State:
         hessian, point, penalty, face = self.hessian, self.point, self.penalty, s.face
-        (on_face, subgradient), root = face.split(penalty), jnp.sqrt(s.steps)
-        jacobian, base = face.jacobian(penalty), jnp.where(s.stays, on_face, s.theta)
+        (projected, subgradient), root = face.split(penalty), jnp.sqrt(s.steps)
+        jacobian, base = face.jacobian(penalty), jnp.where(s.on_face, projected, s.theta)
         gradient = hessian.shift_free(point.gradient + hessian.times(base - point.theta), base)
         rhs, so_far = -root * (gradient + subgradient), self.energy(base, gradient)
 
@@ -151,11 +151,11 @@ class _Search:
             is_unbounded = self.takes_any_steps & (decrement > 100 * point.size)
             return jnp.where(is_unbounded, jnp.inf, wanted)
 
-        solve = face.solver(hessian, s.stays, jnp.where(s.stays, 0, s.damping))
+        solve = face.solver(hessian, s.on_face, jnp.where(s.on_face, 0, s.damping))
         x, decrement, accurate, _ = solve(
-            jnp.where(s.stays, jacobian(rhs), rhs), tolerance, self.unfinished(s)
+            jnp.where(s.on_face, jacobian(rhs), rhs), tolerance, self.unfinished(s)
         )
-        move = root * jnp.where(s.stays, jacobian(x), x)
+        move = root * jnp.where(s.on_face, jacobian(x), x)
         # Along a flat direction the move would be so long that `v` lost its subgradient.
         reach = 10 * (1 + jnp.maximum(jnp.abs(s.theta), jnp.abs(base)).max())
         cut = jnp.minimum(reach / jnp.abs(move).max(), 1)
@@ -167,42 +167,44 @@ class _Search:
         target = s._replace(
             theta=base + move, subgradient=subgradient + (across - jacobian(across)) / root
         )
-        energy = jnp.where(s.stays, self.energy(target.theta, gradient + change), so_far)
+        energy = jnp.where(s.on_face, self.energy(target.theta, gradient + change), so_far)
         error, allowed = self._error(target), self._allowed(target.theta, energy, s.solves)
-        is_true = s.stays & (cut == 1) & (error <= allowed)
+        is_true = s.on_face & (cut == 1) & (error <= allowed)
 
         def along(length: Array) -> _State:
             pulled = s.subgradient + length * (target.subgradient - s.subgradient)
-            theta = s.theta + length * jnp.where(s.stays, target.theta - s.theta, move)
-            return s._replace(theta=theta, subgradient=jnp.where(s.stays, pulled, s.subgradient))
+            theta = s.theta + length * jnp.where(s.on_face, target.theta - s.theta, move)
+            return s._replace(theta=theta, subgradient=jnp.where(s.on_face, pulled, s.subgradient))
 
         def slope(length: Array) -> Array:
             """Of the Lagrangian along the move, or on the face of minus its dual."""
             there = along(length)
             theta, force = there.face.split(penalty)
             of_dual = ((theta - there.theta) * (target.subgradient - s.subgradient)).sum()
-            return jnp.where(s.stays, of_dual, ((gradient + length * change + force) * move).sum())
+            return jnp.where(
+                s.on_face, of_dual, ((gradient + length * change + force) * move).sum()
+            )
 
         length, at_end = _first_zero(slope, move.dtype, self.unfinished(s) & ~is_true)
-        new = select(is_true, target, select(s.stays & (cut < 1), s, along(length)))
+        new = select(is_true, target, select(s.on_face & (cut < 1), s, along(length)))
 
         damped = s.damping * (hessian.diagonal * move * move).sum()
         met_no_kink = (cut == 1) & (jnp.abs(at_end + damped) <= decrement / 100)
         is_rounding = (decrement <= allowed) | (length * jnp.abs(move).max() < self.eps * reach)
-        stays = jnp.where(s.stays, is_true, met_no_kink | is_rounding)
+        on_face = jnp.where(s.on_face, is_true, met_no_kink | is_rounding)
         raised = jnp.clip(10 * jnp.maximum(s.damping, self.eps / 16) / cut, 0, 1e-2)
         damping = jnp.where(cut < 1, raised, jnp.where(length == 1, s.damping / 10, s.damping))
         # A solve that came from far away has cancelled too much to be believed. Another follows.
         solved = is_true & accurate & (decrement <= 10 * energy + allowed)
         steps = self.steps(
-            new.theta, jacobian(root * jnp.where(s.stays, new.subgradient, subgradient)) / root
+            new.theta, jacobian(root * jnp.where(s.on_face, new.subgradient, subgradient)) / root
         )
         return new._replace(
             steps=jnp.where(
-                solved, s.steps, jnp.where(s.stays, steps, jnp.maximum(steps, s.steps))
+                solved, s.steps, jnp.where(s.on_face, steps, jnp.maximum(steps, s.steps))
             ),
-            stays=stays,
-            damping=jnp.where(s.stays, s.damping, damping),
+            on_face=on_face,
+            damping=jnp.where(s.on_face, s.damping, damping),
             error=jnp.where(solved, error, jnp.inf),
             size=decrement + so_far,
             solves=s.solves + 1,

@@ -25,6 +25,8 @@ from .._penalties import Penalty, Theta
 # from one is for rounding, and for the damping.
 OVERLAP_DECREMENT = 1e-2
 MOST_SEARCH_STEPS = 60  # Each doubles an outlier's margin, and 40 reach the largest allowed for.
+_LEAST_RISE, _MOST_FALL = 8, 2**-7  # Of a margin, along a direction that separates.
+_ROUNDINGS = 4  # Of its terms, that a margin's change may be off by.
 
 
 class Existence(enum.IntEnum):
@@ -41,7 +43,7 @@ def may_separate(objective: Objective, survey: Survey) -> Bool[Array, ""]:
         uncovered &= ~objective.is_free_bias
     return (
         (totals(uncovered.astype(survey.means.dtype))[0] > 0)
-        | survey.lacks_rival
+        | survey.has_one_class
         | (objective.has_free_bias & survey.masks)
     )
 
@@ -49,7 +51,7 @@ def may_separate(objective: Objective, survey: Survey) -> Bool[Array, ""]:
 def known_existence(objective: Objective, survey: Survey, attained: Any) -> Int[Array, ""]:
     """What is plain without a search, given whether an optimum is known to be `attained`."""
     return first_of(
-        (survey.lacks_rival, Existence.SEPARATED),
+        (survey.has_one_class, Existence.SEPARATED),
         (attained | ~may_separate(objective, survey), Existence.ATTAINED),
         otherwise=Existence.UNKNOWN,
     )
@@ -90,11 +92,12 @@ def raised_and_lowered(
     least, most = loss.extreme_margins(change, rows.y, rows.offset)
     terms = jnp.sqrt(block.squared().times(squares).reshape(-1, len(least)).max(0))
     limits = tolerances(squares.dtype)
-    rounding = limits.cancellation * terms
+    slight, rounding = limits.cancellation * terms, _ROUNDINGS * limits.eps * terms
     # Nearly collinear columns cancel to little more than their rounding. So a fall must also be
     # small, and a rise large, beside the barrier's own unit, unless no float could show it.
-    fall = jnp.maximum(jnp.minimum(rounding, 2**-7), 8 * limits.eps * terms)
-    raised, lowered = most > jnp.maximum(8 * rounding, 8), ~(least >= -fall)
+    rise = jnp.maximum(8 * slight, _LEAST_RISE)
+    fall = jnp.maximum(jnp.minimum(slight, _MOST_FALL), rounding)
+    raised, lowered = most > rise, ~(least >= -fall)
     return raised & (rows.weight > 0), lowered & (rows.weight > 0)
 
 

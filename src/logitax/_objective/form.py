@@ -45,7 +45,7 @@ class Form:
     stride: int = 0
 
     @property
-    def glances(self) -> bool:
+    def subsamples(self) -> bool:
         """Whether the first examinations read only that sample. It must be small to repay them."""
         return self.matrix and self.stride >= 16
 

@@ -62,7 +62,7 @@ class Survey(NamedTuple):
         outlier: a bound on the size of any entry.
         present: the classes that have weight.
         lacks_class: whether a free bias runs to infinity for a class that has no weight.
-        lacks_rival: whether it does so for all classes but one, which leaves nothing to fit.
+        has_one_class: whether it does so for all classes but one, which leaves nothing to fit.
         masks: whether the offset keeps a present class off some rows.
     """
 
@@ -77,7 +77,7 @@ class Survey(NamedTuple):
     outlier: Float[Array, ""]
     present: Bool[Array, " classes"]
     lacks_class: Bool[Array, ""]
-    lacks_rival: Bool[Array, ""]
+    has_one_class: Bool[Array, ""]
     masks: Bool[Array, ""]
 
     def of_columns(self, columns: Any) -> "Survey":
@@ -173,7 +173,7 @@ def _survey(
         outlier=jnp.fmax(8 * jnp.sqrt(totals(squares)[0] / sums[-1]), limits.largest_outlier),
         present=present,
         lacks_class=follows_shares & (n_lacking > 0),
-        lacks_rival=follows_shares & (n_lacking > 0) & (n_present < 2),
+        has_one_class=follows_shares & (n_lacking > 0) & (n_present < 2),
         masks=n_masked > 0,
     )
     return objective, survey, support

@@ -169,8 +169,8 @@ def prepare_request(request: Request) -> tuple[Request, Objective, Survey]:
     return request._replace(problem=problem), *prepared
 
 
-class _Trail(NamedTuple):
-    """The last two solutions, and the logarithms of their penalties."""
+class _Predictor(NamedTuple):
+    """A secant through the last two solutions, over the logarithms of their penalties."""
 
     point: Point  # Without its penalty.
     position: Float[Array, ""]
@@ -199,15 +199,17 @@ def walk(
     """Fit from the strongest penalty down; stack `keep` of each result in the grid's order."""
     options, grid = request.options, request.grid
 
-    def fit_next(trail: _Trail, i: Any) -> tuple[_Trail, Any]:
+    def fit_next(predictor: _Predictor, i: Any) -> tuple[_Predictor, Any]:
         problem, this_objective, start, guess = _aim(
-            request, objective, survey, trail, descending, i
+            request, objective, survey, predictor, descending, i
         )
         end = minimise(this_objective, survey, constant(options), start, guess)
         solved = finish(problem, this_objective, survey, options, *end)
         if grid.progress:
             _show(solved.result.steps, walks_before * grid.size + i + 1, n_walks * grid.size)
-        return _extend(trail, solved, this_objective.penalty, options, descending, i), keep(solved)
+        return _extend(predictor, solved, this_objective.penalty, options, descending, i), keep(
+            solved
+        )
 
     penalised, start = set_out(request.problem, objective, survey, request.init, constant(options))
     first, descending, rank = _plan(start.point, penalised.penalty, lambdas)
@@ -217,22 +219,30 @@ def walk(
 
 
 @stage
-def _plan(first: Point, penalty: Penalty, lambdas: Array) -> tuple[_Trail, Array, Array]:
-    """The trail before any fit, the grid in descending order, and each penalty's place in that."""
+def _plan(first: Point, penalty: Penalty, lambdas: Array) -> tuple[_Predictor, Array, Array]:
+    """The first predictor, the grid in descending order, and each penalty's place in that."""
     nowhere, order = jnp.full((), jnp.inf, first.value.dtype), jnp.argsort(-lambdas)
     first = first.penalised(penalty, -1)
-    trail = _Trail(first, nowhere, first.theta, nowhere, jnp.bool_(False))
-    return trail, lambdas[order], jnp.argsort(order)
+    predictor = _Predictor(first, nowhere, first.theta, nowhere, jnp.bool_(False))
+    return predictor, lambdas[order], jnp.argsort(order)
 
 
 @stage
 def _aim(
-    request: Request, objective: Objective, survey: Survey, trail: _Trail, lambdas: Array, i: Array
+    request: Request,
+    objective: Objective,
+    survey: Survey,
+    predictor: _Predictor,
+    lambdas: Array,
+    i: Array,
 ) -> tuple[Problem, Objective, State, Theta]:
     problem, strength = request.grid.apply(request.problem, lambdas[i]), constant(lambdas[i])
     objective, options = objective.with_penalty_of(problem), constant(request.options)
-    start, guess = trail.point.penalised(objective.penalty), trail.predict(jnp.log(strength))
-    valid, attained = problem.column_penalty()[1], trail.attained & (strength > 0)
+    start, guess = (
+        predictor.point.penalised(objective.penalty),
+        predictor.predict(jnp.log(strength)),
+    )
+    valid, attained = problem.column_penalty()[1], predictor.attained & (strength > 0)
     trial = None if objective.form.working_set else guess
     state = begin(objective, survey, options, start, valid, attained, trial)
     return problem, objective, state, guess
@@ -240,14 +250,21 @@ def _aim(
 
 @stage
 def _extend(
-    trail: _Trail, solved: Solved, penalty: Penalty, options: Options, lambdas: Array, i: Array
-) -> _Trail:
+    predictor: _Predictor,
+    solved: Solved,
+    penalty: Penalty,
+    options: Options,
+    lambdas: Array,
+    i: Array,
+) -> _Predictor:
     # Where a fit stops short of its optimum by design, its start would change the answer.
     warm = options.solver.has_curvature and options.early_stopping is None
     end, position = solved.end.point.penalised(penalty, -1), jnp.log(constant(lambdas[i]))
-    longer = _Trail(end, position, trail.point.theta, trail.position, trail.attained)
-    trail = select(warm & solved.end.approaches_optimum, longer, trail)
-    return trail._replace(attained=solved.end.existence == Existence.ATTAINED.value)
+    longer = _Predictor(
+        end, position, predictor.point.theta, predictor.position, predictor.attained
+    )
+    predictor = select(warm & solved.end.approaches_optimum, longer, predictor)
+    return predictor._replace(attained=solved.end.existence == Existence.ATTAINED.value)
 
 
 @stage

@@ -236,7 +236,7 @@ def unidentified(fitted: Fitted, basis: Basis, reference: int | None = None) -> 
 def is_void(fitted: Fitted) -> Bool[Array, ""]:
     """Whether nothing at all is known. Only the log loss has a known limit under separation."""
     lacks_limit = fitted.separated & (not fitted.problem.likelihood.is_log_loss)
-    return ~fitted.valid | fitted.survey.lacks_rival | lacks_limit
+    return ~fitted.valid | fitted.survey.has_one_class | lacks_limit
 
 
 def _moved_by(
