@@ -31,6 +31,8 @@ class Tolerances(NamedTuple):
             rounding: 64 eps.
         derivative_accuracy: the squared relative error of the implicit derivative's linear solve;
             in float32, as small as conjugate gradients reliably reach.
+        derivative_damping: that solve's `curvature_floor`. No later step makes up for what it holds
+            back, which for a year and its square is 0.1%. With less, exact dependences would show.
         largest_outlier: the gap bound allows for entries this many times their column's typical
             size, or for the largest that the data can hold if that is more. Such a row hides the
             other rows' curvature while it has next to no probability left.
@@ -56,6 +58,7 @@ class Tolerances(NamedTuple):
     curvature_floor: float
     first_jitter: float
     derivative_accuracy: float
+    derivative_damping: float
     largest_outlier: float
     negligible_loss: float
     cancellation: float
@@ -75,6 +78,7 @@ _FLOAT32 = Tolerances(
     curvature_floor=2.0**-27,
     first_jitter=2.0**-17,
     derivative_accuracy=1e-9,
+    derivative_damping=2.0**-32,
     largest_outlier=1e10,
     negligible_loss=1e-16,
     cancellation=3e-5,
@@ -93,6 +97,7 @@ _FLOAT64 = Tolerances(
     curvature_floor=2.0**-52,
     first_jitter=2.0**-46,
     derivative_accuracy=1e-20,
+    derivative_damping=2.0**-56,
     largest_outlier=1e15,
     negligible_loss=1e-24,
     cancellation=1e-9,

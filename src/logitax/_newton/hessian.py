@@ -193,7 +193,7 @@ def hessian_at(
     metric = from_moments(objective, survey, theta, variance, sums / total, squares / total)
     diagonal = jnp.maximum(squares - metric.data, 0) + metric.diagonal
     gram = None if gram is None else gram + _penalty_matrix(objective, theta)
-    damping = tolerances(theta.dtype).curvature_floor if damping is None else damping
+    damping = tolerances(theta.dtype).derivative_damping if damping is None else damping
     return Hessian(objective, theta, curvature, diagonal, metric, gram, damping), gradient
 
 
