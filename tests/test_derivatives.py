@@ -25,6 +25,24 @@ def arguments_for(X, y, l2, rng):
     return dict(X=X, y=0.001 + 0.998 * y, sample_weight=weight, offset=offset, l2=l2)
 
 
+def test_forward_mode_outside_jit_where_only_the_tangents_are_mapped():
+    X, y = synthetic()
+    model = lgx.LogisticRegression(np.ones(5), 0.0)
+    assert_close(jax.jacfwd(lambda l2: lgx.loss(model, X, y, l2=l2))(0.1), 2.5, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_derivative_along_nearly_collinear_columns():
+    """An offset that two columns can make up is taken out of their weights."""
+    z, y = synthetic(400, 2)
+    X = np.float32(np.c_[z[:, 0], z[:, 0] + z[:, 1] / 2000])
+
+    def weights(t):
+        return lgx.fit(X, y, offset=t * (X[:, 1] - X[:, 0])).model.weights
+
+    assert_close(jax.jacfwd(weights)(0.0), [1, -1], 1e-2)
+
+
 @pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-6), (False, 1e-2)])
 def test_every_argument_against_an_independent_solver(x64, tolerance):
     rng = np.random.default_rng(0)

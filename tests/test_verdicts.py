@@ -8,7 +8,7 @@ import reference
 import scipy.sparse
 from scipy.special import expit
 from sklearn.model_selection import LeaveOneOut
-from support import assert_close, fit_quietly, synthetic, thorough
+from support import assert_close, fit_quietly, replaced, synthetic, thorough
 
 import logitax as lgx
 from logitax._input import read_folds
@@ -118,14 +118,64 @@ def gap_to_float64(fit, table, labels, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [dict(l1=2e-5), dict(penalty=lgx.GroupLasso(2e-5))], ids=["l1", "prox"]
-)
-def test_a_weak_lasso_chooses_between_twins_whose_large_weights_cancel(options):
-    """The larger twin does the same at half the penalty. So slight a slope stalls a few fits."""
-    fits = [fit_quietly(*cancelling_twins(300, seed), **options) for seed in range(20)]
-    weights = np.abs([fit.model.weights for fit in fits if fit.converged])
-    assert len(weights) >= 15 and (weights[:, 0] < 0.02 * weights[:, 2]).all()
+@pytest.mark.parametrize("strength", [2e-5, 5e-6])
+@pytest.mark.parametrize("kind", ["l1", "prox"])
+def test_a_weak_lasso_chooses_between_twins_whose_large_weights_cancel(kind, strength):
+    """The larger twin does the same at half the penalty."""
+    options = dict(l1=strength) if kind == "l1" else dict(penalty=lgx.GroupLasso(strength))
+    for seed in range(20):
+        weights = np.abs(lgx.fit(*cancelling_twins(300, seed), **options).model.weights)
+        assert weights[0] < 0.02 * weights[2]
+
+
+@pytest.mark.slow
+def test_a_weak_ridge_divides_weights_along_two_dependences_of_unlike_scale():
+    """At the optimum, a total's weight is the sum of its parts' weights."""
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        parts, z = rng.poisson([30, 300], (600, 2)), rng.normal(size=600)
+        labels = rng.random(600) < expit(z + (parts[:, 0] - 30) / 10)
+        shares = rng.multinomial(64, rng.dirichlet(np.ones(3), 600)) / 64
+        table = np.float32(np.c_[parts, parts.sum(1), shares, z])
+        first, second, total = lgx.fit(table, labels, l2=1e-6).model.weights[:3]
+        assert abs(first + second - total) < 0.01 * abs(first)
+
+
+@pytest.mark.slow
+def test_a_softmax_is_separated_by_one_of_a_full_set_of_dummies():
+    for seed in range(70, 100):
+        rng = np.random.default_rng(seed)
+        level, z = rng.integers(3, size=90), rng.standard_t(2, size=(90, 3))
+        labels = (3 * np.c_[z, np.zeros(90)] + rng.gumbel(size=(90, 4))).argmax(1)
+        labels[level == 0] = 0
+        labels[:4], level[:4] = range(4), 1
+        fit = fit_quietly(np.float32(np.c_[z, np.eye(3)[level]]), labels, n_classes=4)
+        assert fit.status == lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
+def test_a_thin_overlap_between_nearly_collinear_columns_is_no_separation():
+    """Two rows of each class lie just across the boundary, in an order that no line can undo."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(200, 2))
+        along, across = np.abs(z[:4, 0]) * [1, 1, -1, -1], np.array([1e-4, -1e-4] * 2)
+        z[:4] = np.c_[along + across, -along]
+        labels = replaced(z.sum(1) > 0, np.s_[:4], across < 0)
+        table = np.float32(np.c_[z[:, 0], z[:, 0] + z[:, 1] / 100])
+        assert fit_quietly(table, labels).status != lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
+def test_newtons_method_comes_up_to_the_wall_that_outliers_make():
+    """The other rows want a weight below zero, which the rows with a code do not allow."""
+    for seed in range(70, 100):
+        rng = np.random.default_rng(seed)
+        z, code = rng.normal(size=(300, 3)), rng.integers(1, 6, 300)
+        labels = rng.random(300) < expit(z[:, 0] - 0.05 * code)
+        code[:3], labels[:3] = 999_999, True
+        table = np.float32(np.c_[z, code, code * z[:, 1]])
+        assert gap_to_float64(lgx.fit(table, labels), table, labels) < 1e-6
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from .transforms import (
     Static,
     T,
     all_lanes,
+    is_differentiated,
     is_outside_any_trace,
     is_traced,
     max_over_lanes,
@@ -59,7 +60,7 @@ def run(program: Callable[..., T], *args: Any, staged: bool = True, closures: bo
             function.clear_cache()
         _compiled.clear()
     leaves = jax.tree.leaves(args)
-    if staged and is_outside_any_trace(()):
+    if staged and is_outside_any_trace(()) and not is_differentiated(leaves):
         leaves = [all_lanes(leaf) for leaf in leaves]
         if not is_traced(leaves) and _is_on_one_device(leaves):
             # Disabling optimisations is quicker still.

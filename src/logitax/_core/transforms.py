@@ -190,7 +190,7 @@ def _max_over_lanes_rule(size: int, batched: list[bool], x: Array) -> tuple[Arra
 
 
 def all_lanes(x: Any) -> Any:
-    """The array that the `vmap`s directly around this call map, with their axes; or else `x`."""
+    """The array that the `vmap`s around this call map, with their axes and with no derivative."""
     if not isinstance(x, Tracer):
         return x
     found, probe = [x], jax.custom_batching.custom_vmap(lambda x: ())
@@ -200,8 +200,22 @@ def all_lanes(x: Any) -> Any:
         found.append(all_lanes(x))
         return (), ()
 
-    probe(x)
+    probe(lax.stop_gradient(x))  # The derivative of a probe is mapped anew, without end.
     return found[-1]
+
+
+def is_differentiated(tree: Any) -> bool:
+    """Whether a derivative is being taken through it, by a transform that no `jit` keeps apart."""
+    found, probe = [], jax.custom_jvp(lambda leaves: ())
+
+    @probe.defjvp
+    def note(primals: tuple, tangents: tuple) -> tuple[tuple[()], tuple[()]]:
+        found.append(True)
+        return (), ()
+
+    if leaves := [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Tracer)]:
+        probe(leaves)
+    return bool(found)
 
 
 def count_lanes(array: Any) -> int:

@@ -167,8 +167,10 @@ def step_in_basis(
     growth = jnp.where(is_held_back, jnp.inf, growth - 1)
     # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
     is_doubtful = (slack != 0) | (growth > of_loss * unit * unit / 2)
+    # A long step along one dependence moves others a little, whose penalty may be far stronger.
+    removable = jnp.where(is_real, is_doubtful * magnified, half * half)
     decrement, growth, rounding, removable, flat, skipped = totals(
-        half * half, growth, rounding, is_doubtful * magnified, is_flat, is_real & ~is_resolved
+        half * half, growth, rounding, removable, is_flat, is_real & ~is_resolved
     )
     is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
     return BasisStep(
