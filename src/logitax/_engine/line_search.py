@@ -11,9 +11,10 @@ from .._penalties import Scalar, Theta
 
 _ARMIJO = 1e-4  # The share of the first-order decrease that a step must achieve (Armijo, 1966).
 _VALUE_ROUNDINGS = 32  # A generous bound on the error of a value, which is a long sum.
-_LONGEST_STEP = (
-    100  # In logits, beside those so far. Where the loss is linear, Newton's is endless.
-)
+# In logits, beside those so far. Where the loss is linear, Newton's step is endless.
+_LONGEST_STEP = 100
+_SHRINK, _SHRINK_AT_WALL = (0.1, 0.5), (1e-3, 0.8)  # The least and most of a step that is retried.
+_SHORT_OF_WALL = 0.9  # At its very foot, the row already has a loss of log 2.
 
 
 class Secant(NamedTuple):
@@ -99,14 +100,14 @@ def judge(
     usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
     # The tangents at the two ends meet at the foot of a wall. An outlier's row makes one: Newton's
     # model sees none of its curvature until its logit has come back, and the slope is then steep.
-    is_wall = is_newtons & (rise > noise)
-    length = jnp.nan_to_num(jnp.where(is_wall, 0.9 * (slope + product - rise), -slope) / product)
+    is_wall, foot = is_newtons & (rise > noise), _SHORT_OF_WALL * (slope + product - rise)
+    length = jnp.nan_to_num(jnp.where(is_wall, foot, -slope) / product)
     return Verdict(
         accepted,
         retries,
         promising=retries & (slope < -noise),
         best_length=length,
-        shrink=jnp.where(is_wall, jnp.clip(length, 1e-3, 0.8), jnp.clip(length, 0.1, 0.5)),
+        shrink=jnp.where(is_wall, jnp.clip(length, *_SHRINK_AT_WALL), jnp.clip(length, *_SHRINK)),
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
         shrinkage=after / before,
         secant=Secant(step.ravel(), change.ravel(), product, usable),

@@ -27,6 +27,7 @@ Basis = Float[Array, "q *shape"]
 _NULL = 3  # A combination that cancels to this many roundings of its terms counts as zero.
 _DOUBTFUL = 30  # Below this many, a gradient that may be rounding would make an enormous step.
 _ROUGH = 1000  # Below this many, one whose curvature has soared was a dependence last turn.
+_SOARED = 100  # That curvature. The last turn scaled each vector to have one.
 _MOST_JITTER = 0.02  # The share by which jitter may change a step that counts as exact.
 _LEAST_CURVATURE = 1e-8  # Of the slope. A saturated row has none, and would step without end.
 _MOST_CANCELLATION = 1e5  # Squared. With more, a step's logits are too rough to prove existence.
@@ -137,7 +138,7 @@ def step_in_basis(
     # A dependence is long and goes first. Where the rows' curvatures have changed, its rounding may
     # pass for a direction, which would lend that length to all the others. It sits one turn out.
     of_loss = gram.ravel()[:: q + 1]
-    is_linked = is_real & ~((of_loss > 100) & (size < _ROUGH**2 * blur))
+    is_linked = is_real & ~((of_loss > _SOARED) & (size < _ROUGH**2 * blur))
     matrix = jnp.where((is_linked & is_linked[:, None]) | (identity(q) & is_real), gram, 0)
     matrix += penalty_in(objective, theta, penalised.reshape(basis.shape), ridge)
     own, size = matrix.ravel()[:: q + 1], jnp.where(is_real, size, 0)

@@ -16,11 +16,11 @@ from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Mask, Scalar, Theta
 from .basis import first_basis, step_in_basis
-from .damping import held_back, noise_variance, weakly_held
 from .face import Face
 from .face_search import step_by_prox
 from .gap import logit_rounding, or_infinite
 from .hessian import Hessian, KeptMatrix, hessian_at
+from .inexact import held_back, noise_variance, solve_tolerance
 from .lasso_step import lasso_step
 from .linear import JITTER_GROWTH
 from .separation import (
@@ -35,6 +35,7 @@ from .separation import (
 _NEAR = 2e-6  # The relative decrement below which a step may be the last.
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
 _LOOK_AHEAD = 4  # Steps that a penalty's curvature must last for its model to be trusted.
+_LEAST_HOLD = 1e-4  # Of a column's own curvature: what is left beside a correlation of 0.9999.
 
 
 class Inquiry(NamedTuple):
@@ -276,24 +277,7 @@ def _step_by_products(
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
-    noise = noise_variance(survey)
-    # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
-    (reach,) = totals(weakly_held(hessian) * hessian.diagonal * theta * theta)
-    slight = (tolerances(theta.dtype).default_tol * point.size) ** 2 / reach
-
-    def tolerance(decrement: Array) -> Array:
-        # Rough steps do while far away, and the root keeps convergence superlinear (Dembo,
-        # Eisenstat and Steihaug, 1982). The last, which is the proof, must be exact: a flat
-        # direction shows only once the residual is down to its rounding.
-        share = decrement / point.size
-        rough = jnp.clip(jnp.sqrt(share) / 8, 1e-6, 0.05 if hessian.matrix is None else 1e-4)
-        relative = jnp.where(share < strict, jnp.clip(noise / decrement, 1e-12, 1e-6), rough)
-        wanted = decrement * jnp.where(decrement > 0, relative, 0)
-        if not penalty.is_smooth:  # No more than rounding tells a face from its neighbour.
-            wanted += jnp.minimum(noise * point.size, 1e-2 * decrement)
-        wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + 1e-12 * decrement, jnp.inf))
-        return wanted if searching is None else jnp.where(searching, eps * decrement, wanted)
-
+    tolerance = solve_tolerance(hessian, survey, point, strict, searching)
     allowance, kinked, is_strict = 0.0, None, True
     if penalty.proximal:
         found = step_by_prox(hessian, survey, point, tolerance, enabled)
@@ -307,9 +291,8 @@ def _step_by_products(
         solution, violation = lasso_step(hessian, point, free, tolerance, enabled)
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down
         # until no zero wants to. The Hessian's diagonal says nothing: a twin may give way.
-        violation = jnp.maximum(
-            violation - jnp.sqrt(noise * hessian.diagonal) - 4 * eps * penalty.l1, 0
-        )
+        rounding = jnp.sqrt(noise_variance(survey) * hessian.diagonal) + 4 * eps * penalty.l1
+        violation = jnp.maximum(violation - rounding, 0)
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
         (allowance,) = totals(jnp.where(violation > 0, gain, 0))
     else:
@@ -338,5 +321,5 @@ def _beyond_the_model(objective: Objective, survey: Survey, point: Point, step: 
     shortfall = jnp.abs(forecast) / 2 - jnp.sign(forecast) * found
     shortfall = jnp.maximum(shortfall - 16 * jnp.finfo(theta.dtype).eps * rounding, 0)
     # Only the loss and the ridge then hold a coefficient, and correlated columns hardly do.
-    held = 1e-4 * point.size * jnp.maximum(survey.squares, 1e-6) + penalty.l2
+    held = _LEAST_HOLD * point.size * jnp.maximum(survey.squares, 1e-6) + penalty.l2
     return (shortfall * shortfall / held).sum()

@@ -1,7 +1,7 @@
 """The two ways to solve with a symmetric matrix: Cholesky's method and conjugate gradients."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -63,7 +63,7 @@ class Solution(NamedTuple):
     x: Theta
     decrement: Float[Array, ""]  # x . H x; for a Newton step, twice the predicted decrease.
     accurate: Bool[Array, ""]
-    residual: Theta | None = None
+    residual: Any = None  # If it comes straight from a solve.
 
 
 def conjugate_gradients(

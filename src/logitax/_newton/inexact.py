@@ -1,0 +1,85 @@
+"""How inexact a solve by products may be, and what its residual and its damping may hide."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from .._core.tolerances import tolerances
+from .._core.transforms import totals
+from .._objective import Point, Survey
+from .._penalties import Scalar, Theta
+from .hessian import Hessian
+
+# Bounds on the forcing term: the residual's squared size, as a share of the decrement.
+_ROUGHEST, _ROUGHEST_WITH_MATRIX = 0.05, 1e-4  # With a matrix, one more iteration gains far more.
+_EXACT = 1e-6
+_FINEST = 1e-12  # About the square of ten roundings in float32.
+
+
+def noise_variance(survey: Survey) -> Scalar:
+    """The square of a few times the rounding in a gradient, over the Hessian's diagonal."""
+    return (4 * jnp.finfo(survey.squares.dtype).eps) ** 2 * survey.concentration
+
+
+def _is_bare(hessian: Hessian) -> Bool[Array, "*k p"]:
+    """The coefficients in which the penalty has less curvature than the damping."""
+    return hessian.objective.penalty.stiffness(hessian.theta) < hessian.damping * hessian.diagonal
+
+
+def _weakly_held(hessian: Hessian) -> Bool[Array, "*k p"]:
+    """The bare coefficients on which a penalty may still pull."""
+    penalty, is_bare = hessian.objective.penalty, _is_bare(hessian)
+    return is_bare & (penalty.stiffness(hessian.theta) > 0) if penalty.is_smooth else is_bare
+
+
+def solve_tolerance(
+    hessian: Hessian, survey: Survey, point: Point, strict: Any, searching: Any
+) -> Callable[[Scalar], Scalar]:
+    """The residual's size that ends a solve, given the decrement so far.
+
+    Rough steps do while far away, and the root keeps convergence superlinear (Dembo, Eisenstat and
+    Steihaug, 1982). Below a relative decrement of `strict` the step may be the proof, and must be
+    exact: a flat direction shows only once the residual is down to its rounding.
+    """
+    theta, noise, limits = point.theta, noise_variance(survey), tolerances(point.theta.dtype)
+    roughest = _ROUGHEST if hessian.matrix is None else _ROUGHEST_WITH_MATRIX
+    # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
+    (reach,) = totals(_weakly_held(hessian) * hessian.diagonal * theta * theta)
+    slight = (limits.default_tol * point.size) ** 2 / reach
+
+    def tolerance(decrement: Scalar) -> Scalar:
+        share = decrement / point.size
+        rough = jnp.clip(jnp.sqrt(share) / 8, _EXACT, roughest)
+        forcing = jnp.where(share < strict, jnp.clip(noise / decrement, _FINEST, _EXACT), rough)
+        wanted = decrement * jnp.where(decrement > 0, forcing, 0)
+        # No more than rounding tells a face from its neighbour.
+        if not hessian.objective.penalty.is_smooth:
+            wanted += jnp.minimum(noise * point.size, decrement / 100)
+        wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + _FINEST * decrement, jnp.inf))
+        return wanted if searching is None else jnp.where(searching, limits.eps * decrement, wanted)
+
+    return tolerance
+
+
+def held_back(
+    hessian: Hessian, survey: Survey, step: Theta, decrement: Scalar, slope: Scalar
+) -> tuple[Bool[Array, ""], Scalar]:
+    """Whether the damping, and not the Hessian, limits a step whose slope is more than rounding.
+
+    Along exactly collinear columns the damping limits every step, but the rows show no slope.
+    A weak penalty may have one that rounding hides. So the second result is what the slope that
+    the damping leaves would gain, if it held until the coefficients were gone.
+    """
+    damping, limits = hessian.damping, tolerances(step.dtype)
+    length, at_stake = totals(
+        _is_bare(hessian) * hessian.diagonal * hessian.objective.loss.balance(step) ** 2,
+        _weakly_held(hessian) * damping * hessian.diagonal * jnp.abs(step * hessian.theta),
+    )
+    held = jnp.minimum(damping * length, slope)
+    # The barrier's rows each weigh one, so its sums are not means.
+    is_barrier = hessian.objective.loss.is_barrier
+    rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
+    is_real = (held > decrement / 100) & (held * held > noise_variance(survey) * rows * length)
+    return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4)), at_stake
