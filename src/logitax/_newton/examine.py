@@ -151,7 +151,8 @@ def examine(
         z = rows.with_offset(z)
         _, residual, variance, curvature = loss.terms(z, rows.y)
         infeasible, change = loss.infeasible(z, rows.y, dz), loss.contrast(curvature, rows.y, dz)
-        blurred = logit_rounding(variance + jnp.abs(residual), block.squared().times(theta * theta))
+        terms = block.squared().times(theta * theta)
+        blurred = logit_rounding(variance + jnp.abs(residual), terms)
         per_pair = residual * change, variance * change**2 * change**2, blurred
         per_row = (sum_over(each.reshape(-1, len(rows.weight)), 0) for each in per_pair)
         moved = (
@@ -168,6 +169,8 @@ def examine(
     slope, remainder, blurred, infeasible, n_infeasible, *moved = objective.design.reduce(
         visit, objective.rows, sampled
     )
+    if searching is not None:  # Any positive multipliers will do, however their margins round.
+        blurred = jnp.where(searching, 0, blurred)
     decrement, exact, allowance = step.decrement, step.exact, step.allowance + blurred
     if step.hessian is not None:
         # The decrement again, without the gradient's rounding, which collinear columns magnify.
@@ -278,11 +281,12 @@ def _step_by_products(
     )
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
     tolerance = solve_tolerance(hessian, survey, point, strict, searching)
-    allowance, kinked, is_strict = 0.0, None, True
+    allowance, removable, kinked, is_strict = 0.0, 0.0, None, True
     if penalty.proximal:
         found = step_by_prox(hessian, survey, point, tolerance, enabled)
         solution, kinked, face, size, solves = found
-        allowance = jnp.where(size < strict * point.size, 0, size)  # A rough solve proves no less.
+        # The rounding in `prox` can make a solve rough though its step is short. Try for a finer.
+        removable = jnp.where(size < strict * point.size, 0, size)
         kept = inquiry.kept
         if kept is not None:  # Where the face was hard to find, only the true matrix will do.
             kept = kept._replace(diagonal=jnp.where(solves == 1, kept.diagonal, 0))
@@ -306,8 +310,9 @@ def _step_by_products(
         solution.accurate & is_strict,
         False,
         allowance,
-        kinked=kinked,
-        hessian=hessian,
+        removable,
+        kinked,
+        hessian,
     )
     return step, inquiry._replace(failed=~solution.accurate & (inquiry.failed == 0))
 
