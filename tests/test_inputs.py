@@ -62,6 +62,12 @@ def test_float32_data_stay_float32_in_64_bit_mode(float64):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {"float32", "int32"}
 
 
+@pytest.mark.slow
+def test_the_evidence_of_float32_data_is_float32_in_64_bit_mode(float64):
+    model = lgx.fit(np.float32(X), y, l2=0.1).model
+    assert lgx.log_evidence(model, np.float32(X), y, l2=0.1).dtype == np.float32
+
+
 def test_a_zero_weight_removes_its_row_whatever_it_holds():
     weight = replaced(np.ones(200), np.s_[:120], 0)
     small = X / 100

@@ -26,6 +26,11 @@ def test_a_sweep_of_200_penalties_matches_float64():
         assert_close(list(np.asarray(fits.model.weights)), optima, 1e-3)
 
 
+def test_an_empty_sweep_has_no_fits():
+    fits = jax.eval_shape(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2)), jnp.zeros(0))
+    assert fits.model.weights.shape == (0, 5)
+
+
 @pytest.mark.slow
 def test_nested_maps_over_weights_labels_and_penalties():
     rng = np.random.default_rng(0)

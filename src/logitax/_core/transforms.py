@@ -180,13 +180,13 @@ def psum(tree: T, axis_name: AxisName) -> T:
 
 @jax.custom_batching.custom_vmap
 def max_over_lanes(x: Array) -> Array:
-    """The identity, except that under `vmap` all lanes share their elementwise maximum."""
+    """The identity, except that under `vmap` all lanes share their maximum. None is negative."""
     return x
 
 
 @max_over_lanes.def_vmap
 def _max_over_lanes_rule(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
-    return max_over_lanes(x.max(0) if batched[0] else x), False
+    return max_over_lanes(x.max(0, initial=0) if batched[0] else x), False
 
 
 def all_lanes(x: Any) -> Any:

@@ -70,7 +70,7 @@ def _evidence(fitted: Fitted, span: Static) -> tuple[Scalar, Verdict, Array, Arr
     prior = _diagonal_prior if all(term.is_diagonal for term in problem.terms) else _general_prior
     distance, log_det, count, is_proper = prior(fitted, objective)
     value = (log_det - information.log_det - in_users_units) / 2
-    value += (dimensions.sum() - count) / 2 * jnp.log(2 * jnp.pi / total)
+    value += (dimensions.sum() - count).astype(theta.dtype) / 2 * jnp.log(2 * jnp.pi / total)
     value -= total * (objective.mean_loss(theta, accurate_sum) + distance / 2)
     is_identified = information.is_complete(fitted)
     return (
