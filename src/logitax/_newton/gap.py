@@ -90,10 +90,10 @@ def logit_rounding(mass: Logits, terms: Logits) -> Logits:
 
     A fit matches the rounded logits. Over many rows their errors cancel, but not in a row that has
     a column to itself, as one with a code of 999999 for a missing value does. Its `mass`, of slope
-    and curvature, may be the exponential of that error times as large as it looks.
+    and curvature, may be the exponential of that error times as large as it looks, up to one.
     """
     error = jnp.minimum(jnp.finfo(terms.dtype).eps * jnp.sqrt(terms), _LARGEST_LOGIT_ERROR)
-    return mass * (error / 4) ** 2 * jnp.exp(error)
+    return jnp.minimum(mass * jnp.exp(error), mass + 1) * (error / 4) ** 2
 
 
 def or_infinite(bound: Scalar) -> Scalar:
