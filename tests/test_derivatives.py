@@ -40,7 +40,7 @@ def test_a_derivative_along_nearly_collinear_columns():
     def weights(t):
         return lgx.fit(X, y, offset=t * (X[:, 1] - X[:, 0])).model.weights
 
-    assert_close(jax.jacfwd(weights)(0.0), [1, -1], 1e-2)
+    assert_close(jax.jacfwd(weights)(0.0), np.array([1, -1]), 1e-2)
 
 
 @pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-6), (False, 1e-2)])

@@ -285,8 +285,10 @@ def _step_by_products(
     if penalty.proximal:
         found = step_by_prox(hessian, survey, point, tolerance, enabled)
         solution, kinked, face, size, solves = found
-        # The rounding in `prox` can make a solve rough though its step is short. Try for a finer.
-        removable = jnp.where(size < strict * point.size, 0, size)
+        # The rounding in `prox` can make a solve rough though its step is short. Try for a finer,
+        # unless the damping is so low that it would find only rounding.
+        is_damped = inquiry.damping > _LOWER_DAMPING * eps**2
+        removable = jnp.where(is_damped & (size >= strict * point.size), size, 0)
         kept = inquiry.kept
         if kept is not None:  # Where the face was hard to find, only the true matrix will do.
             kept = kept._replace(diagonal=jnp.where(solves == 1, kept.diagonal, 0))
