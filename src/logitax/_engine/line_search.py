@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
     Attributes:
         retries: whether a refused step is worth trying again, `shrink` times as long.
         promising: whether that could gain more than the objective's rounding.
-        best_length: by the secant of the slopes, or for a Newton step that climbs by the tangents.
+        best_length: by the secant of the slopes.
         rise: the most by which the step can have raised the objective.
         shrinkage: the factor on the squared gradient, and so roughly on the gap.
     """
@@ -100,14 +100,20 @@ def judge(
     usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
     # The tangents at the two ends meet at the foot of a wall. An outlier's row makes one: Newton's
     # model sees none of its curvature until its logit has come back, and the slope is then steep.
-    is_wall, foot = is_newtons & (rise > noise), _SHORT_OF_WALL * (slope + product - rise)
-    length = jnp.nan_to_num(jnp.where(is_wall, foot, -slope) / product)
+    length, foot = (
+        jnp.nan_to_num(each * (1 / product)) for each in (-slope, slope + product - rise)
+    )
+    shrink = jnp.where(
+        is_newtons & (rise > noise),
+        jnp.clip(_SHORT_OF_WALL * foot, *_SHRINK_AT_WALL),
+        jnp.clip(length, *_SHRINK),
+    )
     return Verdict(
         accepted,
         retries,
         promising=retries & (slope < -noise),
         best_length=length,
-        shrink=jnp.where(is_wall, jnp.clip(length, *_SHRINK_AT_WALL), jnp.clip(length, *_SHRINK)),
+        shrink=shrink,
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
         shrinkage=after / before,
         secant=Secant(step.ravel(), change.ravel(), product, usable),

@@ -29,6 +29,7 @@ from .separation import (
     as_barrier,
     growing_part,
     is_unpenalised,
+    largest_by_column,
     raised_and_lowered,
 )
 
@@ -139,27 +140,25 @@ def examine(
         step, inquiry = _step_by_matrix(objective, survey, point, inquiry, free, searching, sampled)
     direction = step.direction
     growing = None if searching is None else growing_part(loss.balance(direction), theta, survey)
-    vectors = [theta, objective.for_all_rows(direction, sampled)] + (
-        [] if growing is None else [growing]
-    )
+    vectors, squares = [theta, objective.for_all_rows(direction, sampled)], [theta * theta]
+    if growing is not None:
+        vectors, squares = [*vectors, growing], [*squares, largest_by_column(growing) ** 2]
+
+    def products(block: Block, vectors: list[Theta]) -> Any:
+        # One product for all of them is the smaller program, but the slower for a few vectors.
+        is_rare = step.hessian is None and not loss.shape and len(vectors) > 1
+        return block.times(jnp.stack(vectors)) if is_rare else map(block.times, vectors)
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
-        # One product for all of them is the smaller program, but the slower for a few vectors.
-        is_rare = step.hessian is None and not loss.shape
-        products = block.times(jnp.stack(vectors)) if is_rare else map(block.times, vectors)
-        z, dz, *of_growing = products
+        z, dz, *of_growing = products(block, vectors)
+        terms, *its_terms = products(block.squared(), squares)
         z = rows.with_offset(z)
         _, residual, variance, curvature = loss.terms(z, rows.y)
         infeasible, change = loss.infeasible(z, rows.y, dz), loss.contrast(curvature, rows.y, dz)
-        terms = block.squared().times(theta * theta)
         blurred = logit_rounding(variance + jnp.abs(residual), terms)
         per_pair = residual * change, variance * change**2 * change**2, blurred
         per_row = (sum_over(each.reshape(-1, len(rows.weight)), 0) for each in per_pair)
-        moved = (
-            ()
-            if growing is None
-            else raised_and_lowered(objective, block, rows, growing, *of_growing)
-        )
+        moved = raised_and_lowered(objective, rows, *of_growing, *its_terms) if of_growing else ()
         counted = (rows.weight > 0) & (infeasible > 0), *moved
         return totals(
             *(jnp.where(rows.weight > 0, rows.weight * each, 0) for each in (*per_row, infeasible)),

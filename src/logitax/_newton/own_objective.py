@@ -21,7 +21,7 @@ from .examine import Inquiry, examine
 from .face import Face
 from .hessian import hessian_at
 from .linear import conjugate_gradients
-from .separation import MOST_SEARCH_STEPS, Existence, raised_and_lowered
+from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_and_lowered
 
 _FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
 _MOST_PROBED = 4096  # Coefficients, each of which takes four projections.
@@ -82,7 +82,8 @@ def decide_existence(
 
     def runs_off(direction: Theta) -> tuple[Array, Theta]:
         def visit(block: Block, rows: Rows) -> Array:
-            moved = raised_and_lowered(plain, block, rows, direction, block.times(direction))
+            squares = block.squared().times(largest_by_column(direction) ** 2)
+            moved = raised_and_lowered(plain, rows, block.times(direction), squares)
             return jnp.stack(moved).sum(1, theta.dtype)
 
         direction = penalty.project(theta + _FAR * direction) / _FAR - theta / _FAR

@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Int
 
 from .._core.tolerances import tolerances
 from .._core.transforms import first_of, totals
-from .._designs import Block
 from .._likelihoods import Logits
 from .._objective import Objective, Rows, Survey
 from .._penalties import Penalty, Theta
@@ -80,18 +79,19 @@ def is_unpenalised(penalty: Penalty, direction: Theta) -> Bool[Array, ""]:
 
 def growing_part(step: Theta, theta: Theta, survey: Survey) -> Theta:
     """Separating columns double at each step, while the others settle. A guess, to be checked."""
-    size, so_far = _largest_by_column(step), _largest_by_column(theta)
+    size, so_far = largest_by_column(step), largest_by_column(theta)
     return jnp.where((size > so_far / 16) & (size * size * survey.squares > 1e-4), step, 0)
 
 
 def raised_and_lowered(
-    objective: Objective, block: Block, rows: Rows, direction: Theta, change: Logits
+    objective: Objective, rows: Rows, change: Logits, squares: Array
 ) -> tuple[Array, Array]:
-    """The rows whose `change` along `direction` raises a margin, and lowers one, past rounding."""
-    loss, squares = objective.loss.log_loss, _largest_by_column(direction) ** 2
-    least, most = loss.extreme_margins(change, rows.y, rows.offset)
-    terms = jnp.sqrt(block.squared().times(squares).reshape(-1, len(least)).max(0))
-    limits = tolerances(squares.dtype)
+    """The rows whose `change` raises a margin, and those where it lowers one, past rounding.
+
+    `squares` is the sum of its squared terms, with each column's `largest_by_column`.
+    """
+    least, most = objective.loss.log_loss.extreme_margins(change, rows.y, rows.offset)
+    terms, limits = jnp.sqrt(squares.reshape(-1, len(least)).max(0)), tolerances(squares.dtype)
     slight, rounding = limits.cancellation * terms, _ROUNDINGS * limits.eps * terms
     # Nearly collinear columns cancel to little more than their rounding. So a fall must also be
     # small, and a rise large, beside the barrier's own unit, unless no float could show it.
@@ -101,5 +101,5 @@ def raised_and_lowered(
     return raised & (rows.weight > 0), lowered & (rows.weight > 0)
 
 
-def _largest_by_column(theta: Theta) -> Array:
+def largest_by_column(theta: Theta) -> Array:
     return jnp.abs(theta) if theta.ndim == 1 else jnp.abs(theta).max(0)
