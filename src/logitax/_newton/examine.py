@@ -144,7 +144,7 @@ def examine(
     if growing is not None:
         vectors, squares = [*vectors, growing], [*squares, largest_by_column(growing) ** 2]
 
-    def products(block: Block, vectors: list[Theta]) -> Any:
+    def products(block: Block, vectors: list[Array]) -> Any:
         # One product for all of them is the smaller program, but the slower for a few vectors.
         is_rare = step.hessian is None and not loss.shape and len(vectors) > 1
         return block.times(jnp.stack(vectors)) if is_rare else map(block.times, vectors)
