@@ -205,7 +205,7 @@ def all_lanes(x: Any) -> Any:
 
 
 def is_differentiated(tree: Any) -> bool:
-    """Whether a derivative is being taken through it, by a transform that no `jit` keeps apart."""
+    """Whether any leaf carries a derivative. One taken from outside a `jit` does not show."""
     found, probe = [], jax.custom_jvp(lambda leaves: ())
 
     @probe.defjvp

@@ -29,7 +29,7 @@ class Secant(NamedTuple):
 class Verdict(NamedTuple):
     """
     Attributes:
-        retries: whether a refused step is worth trying again, `shrink` times as long.
+        retries: whether a refused step is worth trying again, `retry_length` times as long.
         promising: whether that could gain more than the objective's rounding.
         best_length: by the secant of the slopes.
         rise: the most by which the step can have raised the objective.
@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
     retries: Bool[Array, ""]
     promising: Bool[Array, ""]
     best_length: Scalar
-    shrink: Scalar
+    retry_length: Scalar
     rise: Scalar
     shrinkage: Scalar
     secant: Secant
@@ -98,12 +98,11 @@ def judge(
     accepted = jnp.isfinite(new.value) & (descends | ~jnp.isfinite(old.value))
     retries = ~accepted & is_downhill & jnp.isfinite(slope)
     usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
+    inverse = 1 / product  # Each quotient would be a kernel.
     # The tangents at the two ends meet at the foot of a wall. An outlier's row makes one: Newton's
     # model sees none of its curvature until its logit has come back, and the slope is then steep.
-    length, foot = (
-        jnp.nan_to_num(each * (1 / product)) for each in (-slope, slope + product - rise)
-    )
-    shrink = jnp.where(
+    length, foot = (jnp.nan_to_num(each * inverse) for each in (-slope, slope + product - rise))
+    retry_length = jnp.where(
         is_newtons & (rise > noise),
         jnp.clip(_SHORT_OF_WALL * foot, *_SHRINK_AT_WALL),
         jnp.clip(length, *_SHRINK),
@@ -113,7 +112,7 @@ def judge(
         retries,
         promising=retries & (slope < -noise),
         best_length=length,
-        shrink=shrink,
+        retry_length=retry_length,
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
         shrinkage=after / before,
         secant=Secant(step.ravel(), change.ravel(), product, usable),

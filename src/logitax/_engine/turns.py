@@ -134,8 +134,8 @@ class Loop:
             objective.is_convex | is_newtons, s.bound + verdict.accepted * verdict.rise, jnp.inf
         )
         s = s._replace(
-            pending=verdict.shrink * share * step,
-            kinked=None if s.kinked is None else verdict.shrink * s.kinked,
+            pending=verdict.retry_length * share * step,
+            kinked=None if s.kinked is None else verdict.retry_length * s.kinked,
             retries=retries.astype(jnp.int32),
             bound=bound,
             estimate=jnp.where(is_newtons & retries, jnp.inf, s.estimate),

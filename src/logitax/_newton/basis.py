@@ -39,7 +39,8 @@ class BasisStep(NamedTuple):
         resolved: whether the step is exact. If not, it keeps to the directions in which it is.
         conditioned: whether no direction is so flat that rounding could hide separation along it.
         rounding: what the rounding of the gradient may hide of the decrement.
-        removable: the part of that along what may yet prove to be dependences.
+        removable: what another turn may remove: that rounding along what may yet prove to be
+            dependences, and the decrement along those that are.
     """
 
     direction: Theta

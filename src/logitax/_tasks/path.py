@@ -207,9 +207,8 @@ def walk(
         solved = finish(problem, this_objective, survey, options, *end)
         if grid.progress:
             _show(solved.result.steps, walks_before * grid.size + i + 1, n_walks * grid.size)
-        return _extend(predictor, solved, this_objective.penalty, options, descending, i), keep(
-            solved
-        )
+        predictor = _extend(predictor, solved, this_objective.penalty, options, descending, i)
+        return predictor, keep(solved)
 
     penalised, start = set_out(request.problem, objective, survey, request.init, constant(options))
     first, descending, rank = _plan(start.point, penalised.penalty, lambdas)
@@ -238,10 +237,8 @@ def _aim(
 ) -> tuple[Problem, Objective, State, Theta]:
     problem, strength = request.grid.apply(request.problem, lambdas[i]), constant(lambdas[i])
     objective, options = objective.with_penalty_of(problem), constant(request.options)
-    start, guess = (
-        predictor.point.penalised(objective.penalty),
-        predictor.predict(jnp.log(strength)),
-    )
+    start = predictor.point.penalised(objective.penalty)
+    guess = predictor.predict(jnp.log(strength))
     valid, attained = problem.column_penalty()[1], predictor.attained & (strength > 0)
     trial = None if objective.form.working_set else guess
     state = begin(objective, survey, options, start, valid, attained, trial)
