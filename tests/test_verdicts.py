@@ -179,6 +179,19 @@ def test_newtons_method_comes_up_to_the_wall_that_outliers_make():
 
 
 @pytest.mark.slow
+def test_a_code_for_missing_values_beside_every_level_of_a_factor():
+    """The code makes the centred bias huge, and the levels leave a direction to drift along."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        z, code = rng.normal(size=(600, 3)), rng.integers(1, 6, 600)
+        labels = rng.random(600) < expit(z[:, 0] + 0.3 * (code - 3))
+        code[:12], labels[:12] = 999_999, True
+        table = np.float32(np.c_[z, code, np.eye(4)[rng.integers(4, size=600)]])
+        options = dict(sample_weight=10 ** rng.uniform(-2.5, 2.5, 600))
+        assert gap_to_float64(lgx.fit(table, labels, **options), table, labels, **options) < 1e-6
+
+
+@pytest.mark.slow
 def test_a_weak_ridge_divides_such_weights_without_a_hessian():
     for seed in range(5):
         table, labels = cancelling_twins(2000, seed)

@@ -34,6 +34,7 @@ class Verdict(NamedTuple):
         best_length: by the secant of the slopes.
         rise: the most by which the step can have raised the objective.
         shrinkage: the factor on the squared gradient, and so roughly on the gap.
+        squared_norm: of the scaled coefficients after the step.
     """
 
     accepted: Bool[Array, ""]
@@ -43,6 +44,7 @@ class Verdict(NamedTuple):
     retry_length: Scalar
     rise: Scalar
     shrinkage: Scalar
+    squared_norm: Scalar
     secant: Secant
 
 
@@ -80,7 +82,9 @@ def judge(
     )
     l1 = objective.penalty.l1_changes(old.theta, step) if kinked is None else 0
     slopes = (each.gradient**2 / (survey.squares + 1e-30) for each in (old, new))
-    slope, product, before, after = totals(old.gradient * step + l1, change * step, *slopes)
+    slope, product, before, after, squared_norm = totals(
+        old.gradient * step + l1, change * step, *slopes, new.theta**2
+    )
     slope += 0 if kinked is None else kinked
     # Near the optimum, rounding swamps the change in the value, but not yet the slopes. By
     # convexity, the slope at the end bounds the change too.
@@ -115,6 +119,7 @@ def judge(
         retry_length=retry_length,
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
         shrinkage=after / before,
+        squared_norm=squared_norm,
         secant=Secant(step.ravel(), change.ravel(), product, usable),
     )
 

@@ -11,6 +11,8 @@ from .._core.module import Module
 from .._objective import Objective, Point, Survey
 from .._penalties import Scalar, Theta
 
+_MOST_IDLE = 40  # Steps without progress: twice the memory of `LBFGS`.
+
 
 class Proposal(NamedTuple):
     """
@@ -80,6 +82,8 @@ class Solver(Module):
         """Its memory once the proposal has been tried."""
         return memory
 
-    def is_stuck(self, objective: Objective, steps: Array, idle: Array, gap: Array) -> Any:
+    def is_stuck(
+        self, objective: Objective, steps: Array, idle: Array, gap: Scalar, squared_norm: Scalar
+    ) -> Any:
         """Rounding can ruin a memory. But a solver may also pause while it learns."""
-        return idle >= 40
+        return idle >= _MOST_IDLE

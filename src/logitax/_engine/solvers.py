@@ -19,6 +19,11 @@ from .first_order import Optax
 from .line_search import Secant
 from .solver import Proposal, Solver
 
+_ONE_STEP_AWAY = 1e-13  # From this gap, a Newton step takes float64 to its last digit.
+# Scaled coefficients this large cancel or saturate. L-BFGS then magnifies the gradient's rounding
+# along collinear columns, and drifts along them until the logits have lost their digits.
+_LARGEST_NORM = 200
+
 
 class Newton(Solver):
     """Damped Newton steps with the full Hessian, for up to 8,192 coefficients. Handles `l1`."""
@@ -94,11 +99,15 @@ class Default(LBFGS):
         has_posterior = form.matrix and penalty.reaches_bias and not penalty.is_diagonal
         return penalty.is_smooth and penalty.is_convex and not (form.row_span or has_posterior)
 
-    def is_stuck(self, objective: Objective, steps: Array, idle: Array, gap: Array) -> Any:
+    def is_stuck(
+        self, objective: Objective, steps: Array, idle: Array, gap: Scalar, squared_norm: Scalar
+    ) -> Any:
         patience = objective.form.patience  # It is longer where Newton's steps cost more.
         stuck = (idle >= min(patience // 6, 30)) | (steps > patience)
-        # From a gap of 1e-13, one Newton step takes float64 to its last digit.
-        return stuck | (objective.form.matrix and gap.dtype == jnp.float64 and gap < 1e-13)
+        if not objective.form.matrix:
+            return stuck
+        is_near = gap.dtype == jnp.float64 and gap < _ONE_STEP_AWAY
+        return stuck | is_near | (squared_norm > _LARGEST_NORM**2)
 
 
 class BFGS(Solver):

@@ -149,7 +149,8 @@ class Loop:
         progress = s.progress.after(
             select(verdict.accepted, new, old), s.estimate, verdict.promising
         )
-        stuck = solver.is_stuck(objective, s.steps, progress.idle, s.estimate / old.size)
+        norm = verdict.accepted * verdict.squared_norm
+        stuck = solver.is_stuck(objective, s.steps, progress.idle, s.estimate / old.size, norm)
         s = s._replace(memory=memory, progress=progress)
         due = jnp.where(is_newtons | stuck, due, Phase.SOLVER.value)
         is_near = False
