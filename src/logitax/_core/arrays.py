@@ -16,6 +16,7 @@ from jaxtyping import Array
 from .transforms import T, is_traced
 
 _ADOPTED_BYTES = 2**20  # A smaller host array is always copied, which takes microseconds.
+_ALIGNMENT = 64  # Bytes. On a CPU, JAX adopts an array so aligned, and copies any other slowly.
 
 
 def after_reading(inputs: Any, result: T) -> T:
@@ -62,6 +63,7 @@ def widest(*dtypes: np.dtype) -> np.dtype:
 
 def fixed_noise(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Numbers in (-1, 1) with no pattern, for probing a function. Far less code than a key's."""
+    # Knuth's multiplicative hash, then a round of MurmurHash3's finaliser. 23 bits are kept.
     index = jnp.arange(1, np.prod(shape, dtype=int) + 1, dtype=jnp.uint32) * np.uint32(0x9E3779B1)
     mixed = (index ^ (index >> 15)) * np.uint32(0x85EBCA6B)
     return (((mixed >> 9).astype(dtype) + 0.5) / 2**22 - 1).reshape(shape)
@@ -202,10 +204,9 @@ def not_numbers(where: str, found: str) -> ValueError:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """On a CPU, JAX adopts a 64-byte-aligned array as it is, and copies any other slowly."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.zeros(size + 64, np.uint8)
-    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def pad_last(array: Any, size: int, mode: Any = "constant") -> Any:
@@ -217,7 +218,9 @@ def pad_last(array: Any, size: int, mode: Any = "constant") -> Any:
 
 
 def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    is_ready = array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % 64 == 0
+    is_ready = (
+        array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+    )
     if is_ready and array.nbytes >= _ADOPTED_BYTES:
         return array
     result = aligned_zeros(array.shape, dtype)

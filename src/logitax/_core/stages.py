@@ -38,6 +38,8 @@ P = ParamSpec("P")
 _MOST_FOR_QUICK = 2**18  # Numbers. With more, the slower code of the quick options begins to show.
 # Each compiled stage keeps some hundred memory maps, and Linux aborts a process at 65,530.
 _MOST_COMPILED = 200
+_STAGES_IN_A_WHOLE = 4  # A whole program is about as large as this many.
+_SENT_ONCE = 2**16  # Numbers. A smaller array costs less to send again than to send apart.
 
 
 class _Staging(NamedTuple):
@@ -145,7 +147,7 @@ def _whole(program: Callable[..., T]) -> Callable[..., T]:
     @jax.jit
     @functools.wraps(program)
     def traced(*args: Any) -> T:
-        _compiled.extend([traced] * 4)  # It is about as large as that many stages.
+        _compiled.extend([traced] * _STAGES_IN_A_WHOLE)
         with _in(None):
             return with_automatic_sharding(program, *args)
 
@@ -163,7 +165,8 @@ def _in(staging: _Staging | None) -> Iterator[None]:
 
 def _send_if_large(leaf: Any) -> Any:
     """Once, and not for each stage that reads it."""
-    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) and leaf.size > 2**16 else leaf
+    is_large = isinstance(leaf, np.ndarray) and leaf.size > _SENT_ONCE
+    return jax.device_put(leaf) if is_large else leaf
 
 
 def _is_on_one_device(leaves: list[Any]) -> bool:

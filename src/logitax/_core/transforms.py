@@ -23,6 +23,7 @@ _MOST_IN_SEQUENCE = 4096
 _MOST_IN_ONE_KERNEL = 32  # Terms of a plain sum.
 _LEAST_UNFUSED = 2**14  # Numbers. With fewer, one more kernel costs more than it gains.
 _MOST_STACKED = 8  # XLA fuses a concatenation of no more arrays than this with what feeds it.
+_LARGEST_CONSTANT = 1024  # Rows of an identity matrix that is written into the program.
 
 
 @jax.tree_util.register_static
@@ -105,7 +106,7 @@ def pair(a: Array, b: Array) -> Array:
 
 def identity(size: int) -> Any:
     """A Boolean matrix. A small one is a constant, which costs no kernel."""
-    return (np if size <= 1024 else jnp).eye(size, dtype=bool)
+    return (np if size <= _LARGEST_CONSTANT else jnp).eye(size, dtype=bool)
 
 
 def in_turn(tree: T, carry: Any) -> T:

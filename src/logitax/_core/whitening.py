@@ -30,6 +30,14 @@ class Whitening(NamedTuple):
     log_volume: Float[Array, ""]
 
 
+class _Pass(NamedTuple):
+    basis: Matrix
+    spectrum: Float[Array, " p"]
+    sizes: Float[Array, " p"]
+    logs: Float[Array, " p"]
+    done: Array | int
+
+
 def whiten(
     gram_in: Callable[[Array], Array], like: Float[Array, "... p"], sizes: Array | None = None
 ) -> Whitening:
@@ -41,7 +49,7 @@ def whiten(
     """
     size, dtype, limits = like.shape[-1], like.dtype, tolerances(like.dtype)
 
-    def refine(state: tuple) -> tuple:
+    def refine(state: _Pass) -> _Pass:
         basis, spectrum, found, logs, count = state
         stretch = lax.rsqrt(jnp.maximum(spectrum, limits.eigenvalue_floor))
         gram = gram_in(basis * stretch)
@@ -49,13 +57,13 @@ def whiten(
         norms = jnp.where(is_measured, jnp.sqrt(jnp.diagonal(gram)), 1)
         spectrum, vectors = eigh(gram / norms / norms[:, None])
         basis = contract("pa,ab->pb", basis * stretch / norms, vectors)
-        return basis, spectrum, found * norms, logs + jnp.log(stretch), count + 1
+        return _Pass(basis, spectrum, found * norms, logs + jnp.log(stretch), count + 1)
 
     # A loop, so that it is compiled once.
     ones = jnp.ones(size, dtype)
     first = ones if sizes is None else sizes
-    start = jnp.diag(1 / first), ones, first, 0 * ones, 0
-    basis, spectrum, found, logs, _ = while_loop(lambda state: state[4] < 2, refine, start, like)
+    start = _Pass(jnp.diag(1 / first), ones, first, 0 * ones, 0)
+    basis, spectrum, found, logs, _ = while_loop(lambda state: state.done < 2, refine, start, like)
     is_flat = ~(spectrum > limits.exact_dependence * ((basis * found[:, None]) ** 2).sum(0))
     logs -= jnp.log(found) + jnp.log(jnp.where(is_flat, 1 / limits.eigenvalue_floor, spectrum)) / 2
     unit = jnp.where(is_flat, 0, basis * lax.rsqrt(spectrum))

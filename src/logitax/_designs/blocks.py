@@ -7,7 +7,7 @@ and keeps float32 sums accurate over millions of rows.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,20 +22,27 @@ _CHUNK = 32  # Terms that a long sum adds in sequence.
 _CACHED_ENTRIES = 200_000  # Of a block on a CPU, where a core has about 1 MiB of its own.
 _LAUNCHED_ENTRIES = 2**23  # Of one elsewhere, where each kernel's launch is dear.
 _MOST_JOINED = 2**14  # Numbers in a sum that travels in one vector with the others.
+_MOST_LAUNCHED_ROWS = 2**16
 
-Sample = tuple[Any, int, Array] | None  # Evenly spaced rows, their stride, and whether to use it.
+
+class Sample(NamedTuple):
+    """Evenly spaced rows, which are read in place of all while the sample `is_used`."""
+
+    X: Any
+    stride: int
+    is_used: Array
 
 
 def by_blocks(
-    visit: Callable[..., Any], X: Any, rows: Any, sample: Sample, width: int, least: int
+    visit: Callable[..., Any], X: Any, rows: Any, sample: Sample | None, width: int, least: int
 ) -> tuple[Any, Any]:
     """The sum of the first outputs of `visit(block, its part of rows)`, and the second ones.
 
     A block has at `least` so many rows, each of which takes `width` numbers.
     """
-    most = _length(X if sample is None else sample[0])
+    most = _length(X if sample is None else sample.X)
     on_cpu = min(max(min(_CACHED_ENTRIES // width, MOST_ROWS_IN_A_SUM), least), most)
-    elsewhere = min(max(min(_LAUNCHED_ENTRIES // width, 2**16), 4 * least), most)
+    elsewhere = min(max(min(_LAUNCHED_ENTRIES // width, _MOST_LAUNCHED_ROWS), 4 * least), most)
     visit = jax.jit(visit, inline=True)  # Traced once for each size of block.
     return lax.platform_dependent(
         cpu=functools.partial(_accumulate, visit, on_cpu, X, rows, sample),
@@ -43,7 +50,9 @@ def by_blocks(
     )
 
 
-def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -> tuple[Any, Any]:
+def _accumulate(
+    visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample | None
+) -> tuple[Any, Any]:
     n = _length(X)
     count = math.ceil(n / most_rows)
     size = math.ceil(n / count)
@@ -56,7 +65,9 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
 
     def is_within(row: Any) -> Array:
         return (
-            row < n if sample is None else jnp.where(sample[2], row < _length(sample[0]), row < n)
+            row < n
+            if sample is None
+            else jnp.where(sample.is_used, row < _length(sample.X), row < n)
         )
 
     def block(i: Any) -> tuple[Any, Any]:
@@ -64,8 +75,8 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
         def part(values: Array) -> Array:
             own = cut(values, i * size, -1)
             if sample is not None:
-                spaced = lax.slice_in_dim(values, 0, None, sample[1], -1)
-                own = jnp.where(sample[2], cut(spaced, i * size * sample[2], -1), own)
+                spaced = lax.slice_in_dim(values, 0, None, sample.stride, -1)
+                own = jnp.where(sample.is_used, cut(spaced, i * size * sample.is_used, -1), own)
             elif not overlap:
                 return own
             is_new = is_within((i + 1) * size - 1 - jnp.arange(size))
@@ -75,13 +86,17 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
             if sample is None or spaced is None:
                 return cut(own, i * size, 0)
             # The side that is not wanted reads its first block, which is in cache.
-            own, spaced = cut(own, i * size * ~sample[2], 0), cut(spaced, i * size * sample[2], 0)
-            return jnp.where(sample[2], spaced, own)
+            own, spaced = (
+                cut(own, i * size * ~sample.is_used, 0),
+                cut(spaced, i * size * sample.is_used, 0),
+            )
+            return jnp.where(sample.is_used, spaced, own)
 
-        return jax.tree.map(of_features, X, *(sample or ())[:1]), jax.tree.map(part, rows)
+        spaced = () if sample is None else (sample.X,)
+        return jax.tree.map(of_features, X, *spaced), jax.tree.map(part, rows)
 
     def add(i: Any, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
-        sums, per_row = visit(*block(i))
+        (totals, outputs), (sums, per_row) = carry, visit(*block(i))
 
         def put(whole: Array, part: Array) -> Array:
             is_new = jnp.arange(size) >= (i + 1) * size - n
@@ -90,8 +105,8 @@ def _accumulate(visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample) -
                 whole, part, i * size, -1, allow_negative_indices=False
             )
 
-        totals = list(map(_add_compensated, carry[0], packed(jax.tree.leaves(sums))))
-        return totals, jax.tree.map(put, carry[1], per_row)
+        totals = list(map(_add_compensated, totals, packed(jax.tree.leaves(sums))))
+        return totals, jax.tree.map(put, outputs, per_row)
 
     def packed(leaves: list[Array]) -> list[Array]:
         """Each array that a loop carries costs two kernels, but joining a large one is slow."""

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool
 
 from .._core.transforms import AxisName, mesh_of, psum
 from .base import Block, Design, Features, Frame, Layout, Sums
-from .blocks import MOST_ROWS_IN_A_SUM, by_blocks
+from .blocks import MOST_ROWS_IN_A_SUM, Sample, by_blocks
 
 _MOST_PREPARED_ENTRIES = 2**25
 
@@ -99,7 +99,9 @@ class Blocked(Design):
             return visit(X.block(self.frame), rows)
 
         def in_blocks(X: ByRows, rows: Any, sample: ByRows | None) -> Any:
-            spaced = None if sample is None or sampled is None else (sample, self.stride, sampled)
+            spaced = (
+                None if sample is None or sampled is None else Sample(sample, self.stride, sampled)
+            )
             return by_blocks(prepare_and_visit, X, rows, spaced, self.width, X.least_block)
 
         if self.only_block is None:

@@ -19,6 +19,7 @@ from .blocks import MOST_ROWS_IN_A_SUM
 from .by_rows import Blocked, ByRows
 
 _SAMPLED_ROWS = 27  # For the frame: three rounds of medians of three.
+_CLEAR_OF_ZERO = 0.9  # A column is shifted if it stays within this share of its median.
 
 
 class DenseBlock(Block):
@@ -162,7 +163,7 @@ class DenseMatrix(ByRows):
         spread = largest(_median_of_medians(thirds))
         spread = jnp.where(spread > 0, spread, farthest)
         # Shifting a column that comes near zero gains nothing, and rounds away its small values.
-        shifted = center & (farthest < 0.9 * jnp.abs(middle))
+        shifted = center & (farthest < _CLEAR_OF_ZERO * jnp.abs(middle))
         size = jnp.where(shifted & (spread > 0), spread, spread + jnp.abs(middle))
         return Frame(jnp.where(shifted, middle, 0), power_of_two_near(size))
 

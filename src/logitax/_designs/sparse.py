@@ -18,6 +18,9 @@ from .base import Block, Design, Features, Frame, Layout, Size, Sums, bounded
 from .blocks import long_sum
 from .tiles import FilledTiles, Tiles, add_in_chunks, copy_lines, cut_into_tiles, pick, room_for
 
+_MOST_LACKING = 0.1  # The share of rows without an entry, in a column that may still be shifted.
+_CLEAR_OF_ZERO = 0.9  # Its entries must then all be at least this share of its size.
+
 
 class SparseBlock(Block):
     """The tiles, plus a column of ones for the bias, less `shift` in each row that `lacks` it.
@@ -164,11 +167,11 @@ class SparseMatrix(Features):
             rows = n if support is None else support.sum(dtype=jnp.int32)
             lacking, rows = psum((rows - stored, rows), axis_name)
 
-            is_crowded = lacking <= 0.1 * rows
+            is_crowded = lacking <= _MOST_LACKING * rows
 
             def centers() -> Array:
                 nearest = jnp.clip(0, -largest(-values), largest(values))
-                is_far = (jnp.abs(nearest) > 0.9 * size) & (jnp.abs(nearest) < size)
+                is_far = (jnp.abs(nearest) > _CLEAR_OF_ZERO * size) & (jnp.abs(nearest) < size)
                 return jnp.where((size > 0) & ((lacking == 0) | (is_far & is_crowded)), nearest, 0)
 
             middle = when(is_crowded.any(), centers, middle)  # Most matrices have no such column.

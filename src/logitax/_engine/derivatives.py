@@ -46,8 +46,9 @@ def _derivatives(
     problem, optimum = primals
     outputs = attach_derivatives(problem, optimum)  # Higher derivatives come back to this rule.
     fixed, usable = optimum.objective, optimum.differentiable
-    theta = jnp.where(usable, outputs[0], 0)  # A failed lane's could overflow.
-    face = optimum.face and optimum.face._replace(v=jnp.where(usable, outputs[2], 0))
+    theta, _, v = outputs
+    theta = jnp.where(usable, theta, 0)  # A failed lane's could overflow.
+    face = optimum.face and optimum.face._replace(v=jnp.where(usable, v, 0))
 
     def conditions(problem: Problem) -> tuple[Theta, Array, Theta | None]:
         objective = fixed.restated(problem, False)  # Slices of X transpose to a pass over X each.

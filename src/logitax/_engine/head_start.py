@@ -5,12 +5,12 @@ finished as usual. So a poor small problem costs time, and nothing else.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core.exact import add_to_last
 from .._core.stages import may_be, stage
@@ -18,7 +18,7 @@ from .._core.transforms import contract, select, when, while_loop
 from .._designs import Block, DenseMatrix, Frame, Layout
 from .._newton import Existence, decide_existence
 from .._objective import Form, Objective, Point, Rows, Survey
-from .._penalties import Penalty, Theta
+from .._penalties import Penalty, Scalar, Theta
 from .loop import iterate, trials
 from .options import Options
 from .progress import ProgressBar
@@ -137,6 +137,18 @@ def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s
     )
 
 
+class _Sets(NamedTuple):
+    """What one working set hands to the next."""
+
+    point: Point
+    start: Theta
+    moved: Bool[Array, ""]
+    bound: Scalar
+    estimate: Scalar
+    goes_on: Bool[Array, ""]
+    solved: Int[Array, ""]
+
+
 @stage
 def _solve_by_working_sets(
     objective: Objective, survey: Survey, options: Options, s: State, guess: Theta | None
@@ -148,8 +160,8 @@ def _solve_by_working_sets(
     """
     size, inner = objective.form.working_set, _inner(options)
 
-    def solve_a_set(carry: tuple) -> tuple:
-        point, start, moved, _, _, enabled, count = carry
+    def solve_a_set(last: _Sets) -> _Sets:
+        point, start, moved, _, _, enabled, count = last
         ratios = _kkt_ratios(objective, point)
         # The design's last column, which may be the bias, stays last.
         columns = jnp.append(
@@ -183,13 +195,13 @@ def _solve_by_working_sets(
         )
         goes_on = solved & ~complete & (found.theta != point.theta).any() & (count < _MOST_SETS)
         point = select(better, found, point)
-        return point, point.theta, moved | better, bound, estimate, goes_on, count + 1
+        return _Sets(point, point.theta, moved | better, bound, estimate, goes_on, count + 1)
 
     enabled, is_lost = _may_move(options, s), s.phase == Phase.WARM_START.value
     point = select(is_lost, survey.null.penalised(objective.penalty), s.point)
     start = point.theta if guess is None else jnp.where(is_lost, point.theta, guess)
-    first = point, start, is_lost, s.bound, s.estimate, enabled, jnp.int32(0)
-    found, _, moved, bound, estimate, *_ = while_loop(lambda carry: carry[5], solve_a_set, first)
+    first = _Sets(point, start, is_lost, s.bound, s.estimate, enabled, jnp.int32(0))
+    found, _, moved, bound, estimate, *_ = while_loop(lambda last: last.goes_on, solve_a_set, first)
     known = s._replace(
         bound=jnp.where(moved, bound, jnp.inf), estimate=jnp.where(moved, estimate, jnp.inf)
     )

@@ -15,6 +15,9 @@ _VALUE_ROUNDINGS = 32  # A generous bound on the error of a value, which is a lo
 _LONGEST_STEP = 100
 _SHRINK, _SHRINK_AT_WALL = (0.1, 0.5), (1e-3, 0.8)  # The least and most of a step that is retried.
 _SHORT_OF_WALL = 0.9  # At its very foot, the row already has a loss of log 2.
+_FIRTH_STEP = 4  # In one coefficient, beside a quarter of the largest so far.
+_LEAST_SECANT = 1e-6  # Of the slope. A smaller change of it along a step is rounding.
+_IMPROVED = 0.7  # An estimate of the gap must fall to this share of the best to count as progress.
 
 
 class Secant(NamedTuple):
@@ -58,7 +61,7 @@ def safe_share(
     if not objective.penalty.is_convex:
         # Far past a rare column's optimum Firth's objective is all but flat, and its determinant
         # is rounding. R's logistf limits its steps too.
-        share = jnp.minimum(share, (4 + jnp.abs(theta).max() / 4) / jnp.abs(step).max())
+        share = jnp.minimum(share, (_FIRTH_STEP + jnp.abs(theta).max() / 4) / jnp.abs(step).max())
     return share, total
 
 
@@ -101,7 +104,7 @@ def judge(
     descends |= (is_settled | (is_newtons & ~is_downhill)) & (rise < noise)
     accepted = jnp.isfinite(new.value) & (descends | ~jnp.isfinite(old.value))
     retries = ~accepted & is_downhill & jnp.isfinite(slope)
-    usable = accepted & (product > 1e-6 * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
+    usable = accepted & (product > _LEAST_SECANT * jnp.abs(slope) + 1e-30) & jnp.isfinite(product)
     inverse = 1 / product  # Each quotient would be a kernel.
     # The tangents at the two ends meet at the foot of a wall. An outlier's row makes one: Newton's
     # model sees none of its curvature until its logit has come back, and the slope is then steep.
@@ -140,7 +143,7 @@ class Progress(NamedTuple):
         falls = (
             point.value < self.value - _VALUE_ROUNDINGS * jnp.finfo(estimate.dtype).eps * point.size
         )
-        improved = falls | (estimate < 0.7 * self.estimate)
+        improved = falls | (estimate < _IMPROVED * self.estimate)
         return Progress(
             jnp.where(improved, point.value, self.value),
             jnp.where(improved, estimate, self.estimate),

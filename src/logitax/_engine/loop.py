@@ -9,7 +9,8 @@ Under `vmap` a lane that is due for an examination waits for the others, so that
 Hessian together.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,25 @@ from .turns import Loop
 
 _WORK_BETWEEN_PAUSES = 2e9  # Multiplications: about a second, after which Ctrl-C is heard.
 _TRIALS_IN_AN_EXAMINATION = 100  # By their cost, roughly.
+_WORK_OF_A_TURN = 1e5  # What even the smallest trial costs, in the same unit.
+
+
+class _Carry(NamedTuple):
+    state: State
+    examiner: Any  # None among trials.
+    turns: Any  # Left before the next pause. None if the loop cannot pause.
+
+    @property
+    def has_turns(self) -> Any:
+        return self.turns is None or self.turns > 0
+
+    def after_a_turn(self, state: State, examiner: Examiner | None = None) -> "_Carry":
+        return _Carry(state, examiner, None if self.turns is None else self.turns - 1)
+
+    def run(self, is_due: Callable[..., Array], turn: Callable[..., "_Carry"]) -> "_Carry":
+        """`while_loop` packs the parts of a plain tuple apart, so all loops pack a state alike."""
+        end = while_loop(lambda c: is_due(_Carry(*c)), lambda c: (*turn(_Carry(*c)),), (*self,))
+        return _Carry(*end)
 
 
 def iterate(
@@ -33,12 +53,9 @@ def iterate(
 ) -> tuple[State, Examiner]:
     most_turns = None
     if is_staged():
-        work = (
-            max(leaf.size for leaf in jax.tree.leaves(objective.design)) * state.point.variance.size
-        )
-        most_turns = np.int32(
-            max(_WORK_BETWEEN_PAUSES / (work * count_lanes(state.phase) + 1e5), 1)
-        )
+        entries = max(leaf.size for leaf in jax.tree.leaves(objective.design))
+        work = entries * state.point.variance.size * count_lanes(state.phase) + _WORK_OF_A_TURN
+        most_turns = np.int32(max(_WORK_BETWEEN_PAUSES / work, 1))
 
     # Newton's method changes phase at every step, and a call takes as long as a small one does.
     # But a solve in the span of the rows is mostly proven with no examination.
@@ -78,31 +95,32 @@ def _rounds(
     examiner: Examiner,
     most_turns: Any,
 ) -> tuple[State, Examiner]:
-    def turn(carry: tuple[State, Examiner, Any]) -> tuple[State, Examiner, Any]:
-        return *_round(objective, survey, options, *carry[:2], most_turns), carry[2] - 1
+    def turn(c: _Carry) -> _Carry:
+        return _Carry(
+            *_round(objective, survey, options, c.state, c.examiner, most_turns), c.turns - 1
+        )
 
-    def is_due(carry: tuple[State, Examiner, Any]) -> Array:
-        return max_over_lanes(carry[0].phase != Phase.DONE.value) & (carry[2] > 0)
+    def is_due(c: _Carry) -> Array:
+        return max_over_lanes(c.state.phase != Phase.DONE.value) & c.has_turns
 
-    return while_loop(is_due, turn, (s, examiner, most_turns // _TRIALS_IN_AN_EXAMINATION + 1))[:2]
+    end = _Carry(s, examiner, _in_examinations(most_turns)).run(is_due, turn)
+    return end.state, end.examiner
 
 
 @stage
 def trials(
     objective: Objective, survey: Survey, options: Options, s: State, most_turns: Any
 ) -> State:
-    def turn(carry: tuple[State, Any]) -> tuple[State, Any]:
-        loop = Loop.within(objective, survey, options, carry[0].point.theta)
-        return loop.trial(carry[0]), _one_less(carry[1])
+    def turn(c: _Carry) -> _Carry:
+        loop = Loop.within(objective, survey, options, c.state.point.theta)
+        return c.after_a_turn(loop.trial(c.state))
 
-    def is_due(carry: tuple[State, Any]) -> Array:
-        is_sampling = carry[0].phase == Phase.SAMPLE.value
+    def is_due(c: _Carry) -> Array:
+        is_sampling = c.state.phase == Phase.SAMPLE.value
         waits = objective.form.stride > 0 and max_over_lanes(is_sampling) & ~is_sampling
-        return (
-            (carry[0].phase < Phase.CONFIRM.value) & jnp.logical_not(waits) & _has_turns(carry[1])
-        )
+        return (c.state.phase < Phase.CONFIRM.value) & jnp.logical_not(waits) & c.has_turns
 
-    return while_loop(is_due, turn, (s, most_turns))[0]
+    return _Carry(s, None, most_turns).run(is_due, turn).state
 
 
 @stage
@@ -127,32 +145,23 @@ def _examinations(
     examiner: Examiner,
     most_turns: Any,
 ) -> tuple[State, Examiner]:
-    def is_due(carry: tuple[State, Examiner, Any]) -> Array:
-        phase = carry[0].phase
-        due = (phase >= Phase.EXAMINE.value) & (phase < Phase.DONE.value) & _has_turns(carry[2])
-        if (subsamples := carry[1].will_subsample(carry[0])) is None:
+    def is_due(c: _Carry) -> Array:
+        phase = c.state.phase
+        due = (phase >= Phase.EXAMINE.value) & (phase < Phase.DONE.value) & c.has_turns
+        if (subsamples := c.examiner.will_subsample(c.state)) is None:
             return due
         return due & (subsamples | ~max_over_lanes(subsamples))
 
-    def turn(carry: tuple[State, Examiner, Any]) -> tuple[State, Examiner, Any]:
-        loop = Loop.within(objective, survey, options, carry[0].pending)
-        s = carry[0]._replace(
-            point=carry[0].point._replace(theta=in_turn(carry[0].point.theta, carry[0].pending))
-        )
-        s, examiner = loop.examination(s, carry[1], is_due(carry))
-        return (
-            s._replace(point=s.point if options.early_stopping else carry[0].point),
-            examiner,
-            _one_less(carry[2]),
-        )
+    def turn(c: _Carry) -> _Carry:
+        point, pending = c.state.point, c.state.pending
+        loop = Loop.within(objective, survey, options, pending)
+        s = c.state._replace(point=point._replace(theta=in_turn(point.theta, pending)))
+        s, examiner = loop.examination(s, c.examiner, is_due(c))
+        return c.after_a_turn(s if options.early_stopping else s._replace(point=point), examiner)
 
-    turns = None if most_turns is None else most_turns // _TRIALS_IN_AN_EXAMINATION + 1
-    return while_loop(is_due, turn, (s, examiner, turns))[:2]
+    end = _Carry(s, examiner, _in_examinations(most_turns)).run(is_due, turn)
+    return end.state, end.examiner
 
 
-def _has_turns(left: Any) -> Any:
-    return left is None or left > 0
-
-
-def _one_less(left: Any) -> Any:
-    return None if left is None else left - 1
+def _in_examinations(trials: Any) -> Any:
+    return None if trials is None else trials // _TRIALS_IN_AN_EXAMINATION + 1

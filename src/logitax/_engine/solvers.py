@@ -23,6 +23,8 @@ _ONE_STEP_AWAY = 1e-13  # From this gap, a Newton step takes float64 to its last
 # Scaled coefficients this large cancel or saturate. L-BFGS then magnifies the gradient's rounding
 # along collinear columns, and drifts along them until the logits have lost their digits.
 _LARGEST_NORM = 200
+_BEST_LENGTHS = 0.1, 2  # The least and most that one step may say of the preconditioner's scale.
+_IDLE_SHARE, _MOST_IDLE = 6, 30  # Steps without progress: a sixth of the patience, up to thirty.
 
 
 class Newton(Solver):
@@ -73,7 +75,7 @@ class LBFGS(Solver):
         slot = usable & (jnp.arange(len(products)) == learned)
         duals -= project(duals, change)[:, None] * dual
         # The root damps it, since the learned directions had their part in the step too.
-        trust *= jnp.sqrt(jnp.clip(best_length, 0.1, 2))
+        trust *= jnp.sqrt(jnp.clip(best_length, *_BEST_LENGTHS))
         return _Secants(
             jnp.where(slot[:, None], dual, duals),
             jnp.where(slot[:, None], change, changes),
@@ -103,7 +105,7 @@ class Default(LBFGS):
         self, objective: Objective, steps: Array, idle: Array, gap: Scalar, squared_norm: Scalar
     ) -> Any:
         patience = objective.form.patience  # It is longer where Newton's steps cost more.
-        stuck = (idle >= min(patience // 6, 30)) | (steps > patience)
+        stuck = (idle >= min(patience // _IDLE_SHARE, _MOST_IDLE)) | (steps > patience)
         if not objective.form.matrix:
             return stuck
         is_near = gap.dtype == jnp.float64 and gap < _ONE_STEP_AWAY

@@ -11,6 +11,8 @@ from .._core.arrays import as_count, as_scalar
 from .._core.transforms import select
 from .._objective import Objective, Point, Problem, Score
 
+_LONGEST_WINDOW = 10**7  # Its losses are kept.
+
 
 class EarlyStopping(eqx.Module):
     @property
@@ -47,7 +49,8 @@ class Plateau(EarlyStopping):
 
     def __init__(self, tol: Any, *, window: int = 20, every: int = 1):
         self.tol = as_scalar(tol, "tol")
-        self.window, self.every = as_count(window, "window", 2, 10**7), as_count(every, "every", 1)
+        self.window = as_count(window, "window", 2, _LONGEST_WINDOW)
+        self.every = as_count(every, "every", 1)
 
     def settings(self) -> dict[str, Any]:
         return {"Plateau's tol": self.tol}

@@ -28,6 +28,12 @@ _MOST_REPEATS = 6  # Examinations of one point. Exactly collinear columns take f
 _SUBSAMPLED_GAIN = 1e4  # Two steps by the sample's curvature each gain about two decades.
 _SMALL_WEIGHT = 0.1  # Of a scaled column. Below it, a weight's error is judged absolutely.
 _MOST_LINKED_CLASSES = 2048  # `exact_penalty_bound` needs a matrix of them.
+_QUICK_STEPS, _MOST_SLOWNESS = 16, 4  # A fit of more steps than the first aims at a smaller gap.
+_MOST_FOR_BIAS = 0.9  # The share of the tolerance that may be kept for the bias's rounding.
+_LOOSE = 1e-4  # The most that a logit's square may move within the gap, if columns are collinear.
+_IN_REACH = 1e6  # The ridge's bound over the estimate, at which L-BFGS still gets there first.
+_RECHECK = 0.1, 0.7  # The least and most of its estimate at which a first-order fit is checked.
+_SAMPLE_POLISH = 1e4  # How far past its distance from the true optimum a sample's fit goes.
 
 
 class Loop:
@@ -73,7 +79,7 @@ class Loop:
         polished = (
             limits.polished_gap_with_matrix if self.objective.form.matrix else limits.polished_gap
         )
-        slowness = jnp.clip(steps.astype(self.tol.dtype) / 16, 1, 4)
+        slowness = jnp.clip(steps.astype(self.tol.dtype) / _QUICK_STEPS, 1, _MOST_SLOWNESS)
         return jnp.where(self.options.polishes, polished / slowness**2, self.tol)
 
     def largest_bound(self, s: State) -> Scalar:
@@ -82,7 +88,7 @@ class Loop:
         (taken_up,) = totals(jnp.abs(s.point.theta * (center * reciprocal(scale))))
         rounding = s.point.variance.max() * (self.limits.eps / 2 * taken_up) ** 2
         allowed = self.tol * s.point.size
-        allowed -= jnp.minimum(rounding, 0.9 * allowed)
+        allowed -= jnp.minimum(rounding, _MOST_FOR_BIAS * allowed)
         is_polished = s.estimate <= self.aim(s.steps) * s.point.size
         return jnp.where(is_polished, allowed / (1 + self.tol), -1)
 
@@ -198,7 +204,7 @@ class Loop:
             ):
                 gap = forecast + self.limits.curvature_floor * s.point.size
                 is_loose = (
-                    is_own & self.survey.correlation.may_be_singular & (gap * looseness > 1e-4)
+                    is_own & self.survey.correlation.may_be_singular & (gap * looseness > _LOOSE)
                 )
                 is_loose &= self.options.polishes
 
@@ -207,7 +213,7 @@ class Loop:
         if self.solver.has_curvature:
             # A few more cheap steps cost less than Newton's, if the ridge's bound is in reach:
             # each gains about a decade or half of one, and Newton's costs a dozen.
-            near &= ~(forecast < 1e6 * s.estimate) | is_loose
+            near &= ~(forecast < _IN_REACH * s.estimate) | is_loose
         worthwhile = is_own & (s.check_below is None or s.estimate <= s.check_below)
         largest = self.largest_bound(s)
         met = (s.bound <= largest) & jnp.logical_not(is_loose)
@@ -275,7 +281,7 @@ class Loop:
         else:
             # The solver's estimate is off by a factor that this step has measured. Check again
             # after real progress, but within a decade, since that factor drifts.
-            shortfall = jnp.clip(self.tol * size / exam.decrement, 0.1, 0.7)
+            shortfall = jnp.clip(self.tol * size / exam.decrement, *_RECHECK)
             check_below = jnp.where(
                 examiner.repeats == 0, shortfall * before.estimate, jnp.asarray(s.check_below)
             )
@@ -344,7 +350,8 @@ class Loop:
         """Near the sample's optimum, start there on all rows. Its curvature is nearly theirs."""
         # That optimum misses by about one over twice its rows for each coefficient. Steps far
         # past that are for the sake of the curvature that they teach.
-        aim = point.theta.size * self.survey.concentration * self.objective.form.stride / 1e4
+        miss = point.theta.size * self.survey.concentration * self.objective.form.stride
+        aim = miss / _SAMPLE_POLISH
         start = self.survey.null.penalised(self.objective.penalty)
         warm = s._replace(
             phase=jnp.int32(Phase.WARM_START.value),

@@ -101,7 +101,7 @@ def _as_step_limit(max_steps: Any) -> Any:
         return max_steps.astype(jnp.int32)
     if is_traced(max_steps):
         raise TypeError(f"`max_steps` must be an integer, not {jnp.result_type(max_steps)}.")
-    return np.int32(min(as_count(max_steps, "max_steps", 0), 2**31 - 1))
+    return np.int32(min(as_count(max_steps, "max_steps", 0), np.iinfo(np.int32).max))
 
 
 def _as_start(init: Any, problem: Problem, encoder: Encoder | None) -> Model:

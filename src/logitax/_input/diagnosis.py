@@ -57,9 +57,10 @@ def explain_invalid(problem: Problem, columns: Names, prefix: str = "") -> str |
 def explain_unknown_class(X: Features, row: int, columns: Names) -> str:
     """Why the logits of `row` are NaN."""
     if found := _first_non_finite(jax.device_get(X), np.arange(math.prod(X.shape[:-1])) == row):
+        value, _, column = found
         return (
-            f"Row {row} has no class because `X` holds {_show(found[0])} in column "
-            f"{describe_column(found[2], columns)}. Impute it or drop the row."
+            f"Row {row} has no class because `X` holds {_show(value)} in column "
+            f"{describe_column(column, columns)}. Impute it or drop the row."
         )
     return (
         f"Row {row} has no class because `offset` or the model holds NaN, or `offset` masks "

@@ -17,6 +17,8 @@ from .._designs import CodedMatrix, DenseMatrix, Features, Span
 from .factors import check_text, factorise, kind_of, renumber
 from .tables import column_names, read_table
 
+_MOST_LISTED = 5  # Columns in a message.
+
 
 class Encoder:
     """Which columns a model reads, and the levels of those that are factors. Make one with `of`.
@@ -273,9 +275,8 @@ def _find(frame: Any, names: Iterable[str]) -> None:
     labels: Any = column_names(frame)
     counts, names = collections.Counter(labels), list(names)
     if missing := [name for name in names if name not in counts]:
-        listed = ", ".join(map(repr, missing[:5])) + f" and {len(missing) - 5} more" * (
-            len(missing) > 5
-        )
+        listed, more = ", ".join(map(repr, missing[:_MOST_LISTED])), len(missing) - _MOST_LISTED
+        listed += f" and {more} more" * (more > 0)
         raise ValueError(
             f"The frame lacks the column{'s' * (len(missing) > 1)} {listed}. Columns are matched "
             "by name, so add or rename them. If they are dummies, fit the categories themselves."

@@ -17,6 +17,10 @@ from .._designs import ChoiceMatrix, Choices, DenseMatrix, Features, SparseMatri
 from .encoder import Table
 from .tables import Entries, Names, column_names, describe_column, read_table
 
+_PROBED_ROWS, _NARROW = 64, 1e-4  # Only columns whose probed rows differ by less are read whole.
+_MOST_ERASED = 0.01  # The share of a column's range that rounding to float32 may change.
+_CONSTANT = 1e-13  # A relative range that is itself the rounding of float64.
+
 
 def as_features(X: Any, name: str = "X", dtype: DTypeLike | None = None) -> Features:
     """Dense or sparse features in their own precision, float32 at least."""
@@ -71,12 +75,13 @@ def check_rounding(original: Any, X: Features, sample_weight: Any, names: Names)
     if not len(rows):
         return
     # Unless it is coarse beside the size of a few rows' values, rounding cannot be beside all.
-    few = exact[rows[:: max(len(rows) // 64, 1)]]
+    few = exact[rows[:: max(len(rows) // _PROBED_ROWS, 1)]]
     with np.errstate(invalid="ignore", over="ignore"):
-        suspects = np.flatnonzero(np.ptp(few.astype(float), axis=0) < 1e-4 * np.abs(few[0]))
+        suspects = np.flatnonzero(np.ptp(few.astype(float), axis=0) < _NARROW * np.abs(few[0]))
         values = exact[np.ix_(rows, suspects)].astype(float)
         spread, error = np.ptp(values, axis=0), np.abs(values - np.float32(values)).max(0)
-        erased = (error > 0.01 * spread) & (spread > 1e-13 * np.abs(values[0])) & (error < np.inf)
+        varies = spread > _CONSTANT * np.abs(values[0])
+    erased = (error > _MOST_ERASED * spread) & varies & (error < np.inf)
     if erased.any():
         column = describe_column(positions[suspects[erased.argmax()]], names)
         raise ValueError(

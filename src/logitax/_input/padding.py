@@ -24,6 +24,10 @@ _MOST_DENSE = 2**24  # Past these, a copy costs too much memory, and compiling i
 _MOST_SPARSE = 2**20
 _MOST_COLUMNS = 127
 _MOST_COEFFICIENTS = 256  # A Hessian of padding costs the square of its size.
+# The smallest shape of each kind. Larger ones are these times a power of two.
+_LEAST_ROWS, _LEAST_ROWS_OF_MANY_CLASSES, _LEAST_ROWS_IF_WIDE = 1024, 256, 32
+_LEAST_COLUMNS, _LEAST_ENTRIES, _LEAST_HISTORY, _LEAST_PREDICTED = 32, 1024, 1024, 64
+_FEW_CLASSES, _FEW_PREDICTED_ENTRIES = 4, 2**14
 
 
 def pad_call(
@@ -42,7 +46,7 @@ def pad_call(
         init = _no_start(shape, d, problem.use_bias, dtype)
     else:  # On later versions of JAX, the model's own `jnp.asarray` would compile.
         init = type(init)(jax.device_put(pad_last(init.weights, d)), init.bias)
-    history = options.history and _coarse(options.history, 1024)
+    history = options.history and _coarse(options.history, _LEAST_HISTORY)
     return padded, init, options.with_tol(dtype).replace(history=history)
 
 
@@ -59,9 +63,10 @@ def pad_problem(problem: Problem, *, keep_columns: bool = False) -> Problem:
     if not _may_pad(problem.X, problem.y, problem.sample_weight, problem.offset, problem.row_data):
         return problem
     (n, d), k, size = problem.X.shape, math.prod(problem.likelihood.shape), problem.X.size()
-    rows, columns = _coarse(n, 1024 if k <= 4 else 256, 4), _coarse(d + 1, 32) - 1
+    least_rows = _LEAST_ROWS if k <= _FEW_CLASSES else _LEAST_ROWS_OF_MANY_CLASSES
+    rows, columns = _coarse(n, least_rows, factor=4), _coarse(d + 1, _LEAST_COLUMNS) - 1
     if d >= n or d > _MOST_COLUMNS:
-        rows, columns = _coarse(n, 32), d
+        rows, columns = _coarse(n, _LEAST_ROWS_IF_WIDE), d
     keep_columns |= not size.narrows or bool(problem.terms) or problem.firth or d == 0
     if keep_columns or k * (columns + 1) > _MOST_COEFFICIENTS:
         columns = d
@@ -70,7 +75,7 @@ def pad_problem(problem: Problem, *, keep_columns: bool = False) -> Problem:
     lanes = max(map(count_lanes, jax.tree.leaves((problem.penalty, problem.terms))))
     if is_small := cells <= _SMALL and lanes * rows * k <= 4 * _SMALL:
         X = problem.X.replace(values=problem.X.values.astype(widest(problem.X.dtype)))
-        X = X.padded(rows, columns, functools.partial(_coarse, least=1024))
+        X = X.padded(rows, columns, functools.partial(_coarse, least=_LEAST_ENTRIES))
     else:
         X = problem.X.padded(_fine(n), d, _fine)
     (rows, columns), weight = X.shape, problem.sample_weight
@@ -90,7 +95,8 @@ def with_padded_rows(function: Callable[..., Any], model: Model, X: Features, of
     is_numpy = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves((X, offset)))
     if not is_numpy or len(X.shape) != 2 or is_traced(model) or not _may_pad(X, model):
         return function(model, X, offset)
-    n, rows = X.shape[0], _coarse(X.shape[0], 64) if X.size().entries < 2**14 else _fine(X.shape[0])
+    n, is_small = X.shape[0], X.size().entries < _FEW_PREDICTED_ENTRIES
+    rows = _coarse(n, _LEAST_PREDICTED) if is_small else _fine(n)
     offset = None if offset is None else pad_last(offset.T, rows).T
     outputs = function(model, X.padded(rows, X.shape[1], _fine), offset)
     return jax.tree.map(lambda output: trim_rows(output, n), outputs)

@@ -9,6 +9,8 @@ import numpy as np
 from .._core.arrays import as_floats, as_numbers
 from .tables import column_names, read_table
 
+_GOLDEN = 0.618034  # Its multiples spread evenly over the unit interval.
+
 
 def read_row_data(row_data: Any, n: int, dtype: Any) -> Any:
     """The same tree, with each leaf an array that has its rows last, as labels do."""
@@ -46,6 +48,6 @@ def made_up_like(row_data: Any, rows: int) -> Any:
         shape = rows, *leaf.shape[:-1]
         places = np.arange(1, np.prod(shape) + 1).reshape(shape)
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
-        return (places * 0.618034 % 1 / 2 if is_float else places % 2).astype(leaf.dtype)
+        return (places * _GOLDEN % 1 / 2 if is_float else places % 2).astype(leaf.dtype)
 
     return jax.tree.map(make, row_data)

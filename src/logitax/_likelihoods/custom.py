@@ -29,6 +29,10 @@ ROWS_ALONE = (
     "rows, their number or their order. To balance classes or weight rows, use `sample_weight`. "
     "Pass anything else of each row as `row_data`."
 )
+_AGREEMENT = 1e-4  # Of a loss on rows together with the same on each alone.
+_PROBED_ROWS = 12
+_LONG_STEP = 1 / 64  # In a logit. Over a shorter one, a slope's change may be rounding.
+_SLOPE_ROUNDINGS = 256  # By which the slopes of a row's classes may miss a sum of zero.
 
 
 class Custom(Likelihood):
@@ -68,7 +72,7 @@ class Custom(Likelihood):
         alone, labels = loss._each(z, self._made_up(y)), self.base.targets(y) if self.shape else y
         data = () if self.made_up is None else (self.made_up,)
         together = loss.of_several(z.T, labels.T, *data).astype(dtype)
-        rounding = 1e-4 * jnp.abs(alone).max(where=jnp.isfinite(alone), initial=0)
+        rounding = _AGREEMENT * jnp.abs(alone).max(where=jnp.isfinite(alone), initial=0)
         return jnp.isclose(alone, together, 0, rounding, equal_nan=True).all()
 
     def loss(self, z: Logits, y: Targets) -> PerRow:
@@ -126,8 +130,9 @@ class Custom(Likelihood):
         """With `ignores_shifts` found on made-up rows. `infeasible` checks it on the real ones."""
         if not self.shape:
             return self
-        rows = jnp.arange(12, dtype=self.convexity.dtype)
-        z, labels = fixed_noise((*self.shape, 12), rows.dtype) * (1 + rows), rows % self.shape[0]
+        rows = jnp.arange(_PROBED_ROWS, dtype=self.convexity.dtype)
+        z = fixed_noise((*self.shape, _PROBED_ROWS), rows.dtype) * (1 + rows)
+        labels = rows % self.shape[0]
         residual = self._slope(z, self._made_up(labels))
         is_seen = jnp.isfinite(residual).all(0).any()
         return self.replace(ignores_shifts=is_seen & _sums_to_zero(residual).all())
@@ -143,7 +148,8 @@ class Custom(Likelihood):
         # has left to lose there is about its slope squared over its curvature.
         _, residual, variance, curvature = self.terms(z, y)
         change = self.curve(curvature, y, dz)
-        fades = (jnp.abs(self.balance(dz)) > 1 / 64) & (-change / residual >= 0.5) & (variance > 0)
+        is_long = jnp.abs(self.balance(dz)) > _LONG_STEP
+        fades = is_long & (-change / residual >= 0.5) & (variance > 0)
         left = jnp.where(fades & (residual != 0), residual / variance * residual, 0)
         if not self.shape:
             return left
@@ -205,4 +211,5 @@ def _finite(x: Array) -> Array:
 def _sums_to_zero(residual: Logits) -> Bool[Array, " rows"]:
     """Within rounding, which for a slope that is a difference of probabilities is absolute."""
     size = jnp.abs(residual).sum(0)
-    return ~(jnp.abs(residual.sum(0)) > 256 * jnp.finfo(size.dtype).eps * jnp.maximum(size, 0.1))
+    rounding = _SLOPE_ROUNDINGS * jnp.finfo(size.dtype).eps * jnp.maximum(size, 0.1)
+    return ~(jnp.abs(residual.sum(0)) > rounding)

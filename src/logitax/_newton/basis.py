@@ -31,6 +31,9 @@ _SOARED = 100  # That curvature. The last turn scaled each vector to have one.
 _MOST_JITTER = 0.02  # The share by which jitter may change a step that counts as exact.
 _LEAST_CURVATURE = 1e-8  # Of the slope. A saturated row has none, and would step without end.
 _MOST_CANCELLATION = 1e5  # Squared. With more, a step's logits are too rough to prove existence.
+_SETTLED_GROWTH = 2  # A vector whose squared length grows by less in a turn has stopped changing.
+_LEAST_GROWTH = 16  # The jitter's effect is taken as at least this many times the jitter.
+_FADED = 100  # A column counts for at least its mean square over this, whatever its rows' mass.
 
 
 class BasisStep(NamedTuple):
@@ -132,7 +135,7 @@ def step_in_basis(
     slope = is_real * (slope - slack) + totals(penalised * of_penalty, axis=-1)[0]
 
     # Where all of a column's rows have faded, a step along it is rounding even if nothing cancels.
-    masses = columns[0] + jnp.broadcast_to(survey.squares, theta.shape).ravel() / 100
+    masses = columns[0] + jnp.broadcast_to(survey.squares, theta.shape).ravel() / _FADED
     # A ridge far below rounding takes the exact dependences out of the other vectors, whose terms
     # would otherwise cancel for no purpose.
     ridge = limits.eps**3 * masses.reshape(theta.shape)
@@ -159,9 +162,8 @@ def step_in_basis(
     half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
     is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
     # A vector that cancels far and is still changing may be a dependence, and gets no step.
-    is_resolved &= ~is_real | (
-        cancellation < jnp.where(growth < 2, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
-    )
+    most = jnp.where(growth < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
+    is_resolved &= ~is_real | (cancellation < most)
     is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, moves > 0)
     rounding = ((noise + jnp.abs(slack)) * unit) ** 2
     # Dependences go first. The noisiest go last, so that they are mixed into no other.
@@ -175,10 +177,11 @@ def step_in_basis(
         half * half, growth, rounding, removable, is_flat, is_real & ~is_resolved
     )
     is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
+    is_exact = jitter * jnp.maximum(growth, _LEAST_GROWTH) < _MOST_JITTER
     return BasisStep(
         direction=combine(jnp.where(is_resolved, -half, 0), vectors).reshape(theta.shape),
         decrement=decrement,
-        resolved=(skipped == 0) & (jitter * jnp.maximum(growth, 16) < _MOST_JITTER) & ~failed,
+        resolved=(skipped == 0) & is_exact & ~failed,
         conditioned=flat == 0,
         rounding=rounding,
         removable=removable,

@@ -37,6 +37,8 @@ _NEAR = 2e-6  # The relative decrement below which a step may be the last.
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
 _LOOK_AHEAD = 4  # Steps that a penalty's curvature must last for its model to be trusted.
 _LEAST_HOLD = 1e-4  # Of a column's own curvature: what is left beside a correlation of 0.9999.
+_SLOPE_ROUNDINGS = 16  # By which a penalty's slope may miss its forecast.
+_LEAST_SQUARE = 1e-6  # Stands in for an empty column's mean square.
 
 
 class Inquiry(NamedTuple):
@@ -325,7 +327,7 @@ def _beyond_the_model(objective: Objective, survey: Survey, point: Point, step: 
     forecast, found = penalty.curve(theta, ahead - theta), penalty.smooth_gradient(ahead) - slope
     rounding = jnp.abs(slope) + jnp.abs(penalty.stiffness(theta) * theta)
     shortfall = jnp.abs(forecast) / 2 - jnp.sign(forecast) * found
-    shortfall = jnp.maximum(shortfall - 16 * jnp.finfo(theta.dtype).eps * rounding, 0)
+    shortfall = jnp.maximum(shortfall - _SLOPE_ROUNDINGS * jnp.finfo(theta.dtype).eps * rounding, 0)
     # Only the loss and the ridge then hold a coefficient, and correlated columns hardly do.
-    held = _LEAST_HOLD * point.size * jnp.maximum(survey.squares, 1e-6) + penalty.l2
+    held = _LEAST_HOLD * point.size * jnp.maximum(survey.squares, _LEAST_SQUARE) + penalty.l2
     return (shortfall * shortfall / held).sum()

@@ -23,6 +23,9 @@ from .preconditioner import Preconditioner
 
 # A solve leaves out a coefficient whose diagonal is zero. A saturated one's must not underflow.
 _LEAST_DIAGONAL = 1e-30
+_OFF_ZERO = 1e-10  # A norm has no derivative at zero, where an empty column's `v` is.
+_MIXED = 1e-3  # J is not diagonal where two probes of its diagonal differ by this much.
+_LEAST_CURVATURE = 1e-8  # On the face, as a share of the Hessian's diagonal.
 
 
 class Face(NamedTuple):
@@ -38,8 +41,7 @@ class Face(NamedTuple):
 
     def jacobian(self, penalty: Penalty) -> Callable[[Theta], Theta]:
         root = jnp.sqrt(self.steps)
-        # A norm has no derivative at zero, where an empty column's `v` is.
-        v = vary_like(jnp.where(self.v == 0, 1e-10 * root, self.v), penalty, root)
+        v = vary_like(jnp.where(self.v == 0, _OFF_ZERO * root, self.v), penalty, root)
         times = jax.linearize(lambda v: self._replace(v=v).split(penalty)[0], v)[1]
         return lambda x: times(vary_like(root * x, v)) / root
 
@@ -75,7 +77,7 @@ class Face(NamedTuple):
         if hessian.matrix is None:
             ones = jnp.ones_like(self.v)
             tangent = jnp.clip(jacobian(ones), 0, 1)  # J's diagonal, if J is diagonal.
-            mixed = jnp.abs(jacobian(_signs(ones)) * _signs(ones) - tangent) > 1e-3
+            mixed = jnp.abs(jacobian(_signs(ones)) * _signs(ones) - tangent) > _MIXED
             tangent = jnp.where(mixed, jnp.maximum(tangent, 0.5), tangent)
             moved = jnp.where(on_face, tangent, 1)
             metric, root = hessian.preconditioner, jnp.sqrt(self.steps)
@@ -95,7 +97,7 @@ class Face(NamedTuple):
                 times(root * (hessian.matrix + jnp.diag(floor.ravel())) * root[:, None], moved)
                 + (units - tangent),
             )
-            least = jnp.maximum(1e-8 * self.steps * hessian.diagonal, _LEAST_DIAGONAL)
+            least = jnp.maximum(_LEAST_CURVATURE * self.steps * hessian.diagonal, _LEAST_DIAGONAL)
             least = contract("ab,b->a", moved * moved, least.ravel())
             precondition = damped_inverse(matrix, jnp.maximum(jnp.diagonal(matrix), least))
 

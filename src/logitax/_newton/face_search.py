@@ -25,6 +25,18 @@ from .lasso_step import find_face
 from .linear import Solution
 
 _FEWEST_SOLVES, _MOST_SOLVES = 3, 500
+_NEARNESS_PER_SOLVE = 32  # One more, for each such factor by which the rough step is short.
+# Steps of `prox`, over a coefficient's curvature. At one, it would be a coordinate's Newton step.
+_SHORT_STEP, _LONG_STEP = 0.1, 32
+_LEAST_CURVATURE = 1e-6  # Of the objective, and of a column's mean square.
+_SLOPE_ROUNDINGS = 32  # By which a step may seem to climb.
+_ROUGHEST = 1e-2  # The forcing term: the residual's squared size, as a share of the decrement.
+_TIGHTENING, _TIGHTEST = 0.25, 1e-4  # The factor on it after each solve, and after all of them.
+_UNBOUNDED = 100  # A decrement of this many objectives shows a face without a minimum.
+_REACH = 10  # The longest move, in units of the largest coefficient.
+_DAMPING_FACTOR, _MOST_DAMPING = 10, 1e-2  # Up and down, as in Marquardt (1963).
+_MOST_CANCELLATION = 10  # The last solve's decrement, over the whole step's energy.
+_VANISHED, _MOST_BISECTIONS = 10, 40  # A line search ends once the slope is this much smaller.
 
 
 class _State(NamedTuple):
@@ -65,13 +77,13 @@ def step_by_prox(
     theta = point.theta + rough
     subgradient = jnp.where(hessian.objective.is_free_bias, 0, -gradient)
     if search.takes_any_steps:  # That was nearly right. A short step makes it a true pair.
-        short = 0.1 / search.curvature
+        short = _SHORT_STEP / search.curvature
         theta, subgradient = Face(theta + short * subgradient, short).split(penalty)
     if search.takes_any_steps and hessian.matrix is None:
         # Far from the optimum a face may have more directions than there are rows, and no minimum.
         # The rough step then does as well, so a search gets more solves as that step shortens.
         nearness = jnp.sqrt(point.size / search.energy(point.theta + rough, gradient))
-        search.most_solves = jnp.fmin(_FEWEST_SOLVES + nearness / 32, _MOST_SOLVES)
+        search.most_solves = jnp.fmin(_FEWEST_SOLVES + nearness / _NEARNESS_PER_SOLVE, _MOST_SOLVES)
     steps = search.steps(theta, subgradient * (theta != 0))
     on_face = jnp.bool_(search.takes_any_steps)
     first = _State(theta, subgradient, steps, on_face, zero, zero + jnp.inf, zero, jnp.int32(0))
@@ -80,7 +92,7 @@ def step_by_prox(
     solved, (theta, subgradient) = end.error < jnp.inf, end.face.split(penalty)
     # The error allowed grows with the step, so a search can end on one that climbs past rounding.
     slope = ((point.gradient + subgradient) * (theta - point.theta)).sum()
-    solved &= ~(slope > 32 * search.eps * point.size)
+    solved &= ~(slope > _SLOPE_ROUNDINGS * search.eps * point.size)
     step = jnp.where(solved, theta - point.theta, rough)
     # By convexity the subgradient bounds the change too, and it has none of the values' rounding.
     supported = jnp.where(solved, (subgradient * step).sum(), jnp.inf)
@@ -113,7 +125,7 @@ class _Search:
         )
         # Not zero even for an empty or a saturated column, since steps go as one over it. But a
         # mean square far above one is that of outliers, and so short a step would lose the slope.
-        least = 1e-6 * point.size * jnp.clip(survey.squares, 1e-6, 1)
+        least = _LEAST_CURVATURE * point.size * jnp.clip(survey.squares, _LEAST_CURVATURE, 1)
         self.curvature = jnp.maximum(hessian.diagonal, least)
 
     def steps(self, theta: Theta, slope: Theta) -> Theta:
@@ -126,12 +138,12 @@ class _Search:
         if self.takes_any_steps:
             # Long, so that J still shows a weak penalty's curvature. Where weights cancel, a slope
             # may be gained over their whole length, so its rounding times that must be slight.
-            return jnp.maximum(32 / self.curvature, theta * theta / self.point.size / 4)
+            return jnp.maximum(_LONG_STEP / self.curvature, theta * theta / self.point.size / 4)
         of_theta = penalty.admissible(jnp.abs(theta) / root, longest=True)
         of_slope = penalty.admissible(1 / (jnp.abs(slope) * root + 1e-20))
         enough = 100 * jnp.sqrt(self.eps / self.point.size) * of_theta
         steps = jnp.minimum(enough, jnp.sqrt(of_theta) * jnp.sqrt(of_slope))
-        return jnp.maximum(steps, penalty.admissible(0.1 / self.curvature))
+        return jnp.maximum(steps, penalty.admissible(_SHORT_STEP / self.curvature))
 
     def unfinished(self, s: _State) -> Bool[Array, ""]:
         going = (s.error == jnp.inf) & (s.solves < self.most_solves)
@@ -145,10 +157,10 @@ class _Search:
         rhs, so_far = -root * (gradient + subgradient), self.energy(base, gradient)
 
         def tolerance(decrement: Array) -> Array:
-            wanted = jnp.minimum(self.tolerance(decrement + so_far), 1e-2 * decrement)
+            wanted = jnp.minimum(self.tolerance(decrement + so_far), _ROUGHEST * decrement)
             if hessian.matrix is None:  # Multipliers converge only if the solves' errors shrink.
-                wanted *= jnp.maximum(0.25 ** s.solves.astype(wanted.dtype), 1e-4)
-            is_unbounded = self.takes_any_steps & (decrement > 100 * point.size)
+                wanted *= jnp.maximum(_TIGHTENING ** s.solves.astype(wanted.dtype), _TIGHTEST)
+            is_unbounded = self.takes_any_steps & (decrement > _UNBOUNDED * point.size)
             return jnp.where(is_unbounded, jnp.inf, wanted)
 
         solve = face.solver(hessian, s.on_face, jnp.where(s.on_face, 0, s.damping))
@@ -157,7 +169,7 @@ class _Search:
         )
         move = root * jnp.where(s.on_face, jacobian(x), x)
         # Along a flat direction the move would be so long that `v` lost its subgradient.
-        reach = 10 * (1 + jnp.maximum(jnp.abs(s.theta), jnp.abs(base)).max())
+        reach = _REACH * (1 + jnp.maximum(jnp.abs(s.theta), jnp.abs(base)).max())
         cut = jnp.minimum(reach / jnp.abs(move).max(), 1)
         move, decrement = cut * move, cut * decrement
         change = hessian.times(move)
@@ -192,10 +204,13 @@ class _Search:
         met_no_kink = (cut == 1) & (jnp.abs(at_end + damped) <= decrement / 100)
         is_rounding = (decrement <= allowed) | (length * jnp.abs(move).max() < self.eps * reach)
         on_face = jnp.where(s.on_face, is_true, met_no_kink | is_rounding)
-        raised = jnp.clip(10 * jnp.maximum(s.damping, self.eps / 16) / cut, 0, 1e-2)
-        damping = jnp.where(cut < 1, raised, jnp.where(length == 1, s.damping / 10, s.damping))
+        raised = jnp.clip(
+            _DAMPING_FACTOR * jnp.maximum(s.damping, self.eps / 16) / cut, 0, _MOST_DAMPING
+        )
+        lowered = jnp.where(length == 1, s.damping / _DAMPING_FACTOR, s.damping)
+        damping = jnp.where(cut < 1, raised, lowered)
         # A solve that came from far away has cancelled too much to be believed. Another follows.
-        solved = is_true & accurate & (decrement <= 10 * energy + allowed)
+        solved = is_true & accurate & (decrement <= _MOST_CANCELLATION * energy + allowed)
         steps = self.steps(
             new.theta, jacobian(root * jnp.where(s.on_face, new.subgradient, subgradient)) / root
         )
@@ -238,7 +253,8 @@ def _first_zero(
 
     def unfinished(state: tuple) -> Array:
         _, _, at_upper, count = state
-        return enabled & (at_start < 0) & (at_upper > -at_start / 10) & (count < 40)
+        is_steep = at_upper > -at_start / _VANISHED
+        return enabled & (at_start < 0) & is_steep & (count < _MOST_BISECTIONS)
 
     def bisect(state: tuple) -> tuple:
         lower, upper, at_upper, count = state

@@ -18,6 +18,7 @@ from .preconditioner import Preconditioner, from_moments
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
 _MOST_DRIFT = 0.03  # Of a column's curvature. With more, a kept matrix guides to the wrong face.
+_SHIFT_DAMPING = 1024  # A shift of all classes is damped this many times less than a contrast.
 
 
 def check_matrix_size(size: int, asker: str, alternative: str) -> None:
@@ -137,7 +138,7 @@ class Hessian(NamedTuple):
         if not (self.objective.penalty.smooth and loss.by_class):
             return floor * vector
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
-        return loss.balance(floor * loss.balance(vector)) + floor / 1024 * vector
+        return loss.balance(floor * loss.balance(vector)) + floor / _SHIFT_DAMPING * vector
 
     def solve(
         self, rhs: Theta, active: Mask, tolerance: Callable[[Array], Array], enabled: Any = True

@@ -16,6 +16,7 @@ from .hessian import Hessian
 _ROUGHEST, _ROUGHEST_WITH_MATRIX = 0.05, 1e-4  # With a matrix, one more iteration gains far more.
 _EXACT = 1e-6
 _FINEST = 1e-12  # About the square of ten roundings in float32.
+_SLIGHT = 100  # A part of the decrement this many times smaller changes no verdict.
 
 
 def noise_variance(survey: Survey) -> Scalar:
@@ -56,7 +57,7 @@ def solve_tolerance(
         wanted = decrement * jnp.where(decrement > 0, forcing, 0)
         # No more than rounding tells a face from its neighbour.
         if not hessian.objective.penalty.is_smooth:
-            wanted += jnp.minimum(noise * point.size, decrement / 100)
+            wanted += jnp.minimum(noise * point.size, decrement / _SLIGHT)
         wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + _FINEST * decrement, jnp.inf))
         return wanted if searching is None else jnp.where(searching, limits.eps * decrement, wanted)
 
@@ -81,5 +82,5 @@ def held_back(
     # The barrier's rows each weigh one, so its sums are not means.
     is_barrier = hessian.objective.loss.is_barrier
     rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
-    is_real = (held > decrement / 100) & (held * held > noise_variance(survey) * rows * length)
+    is_real = (held > decrement / _SLIGHT) & (held * held > noise_variance(survey) * rows * length)
     return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4)), at_stake

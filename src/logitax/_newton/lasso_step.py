@@ -17,9 +17,12 @@ from .._penalties import Mask, Theta
 from .hessian import Hessian
 from .linear import Solution
 
-_MOST_PROXIMAL_ITERATIONS = 500
+# Of FISTA. Given a matrix, `face_search` finds a face faster than a long run of it would.
+_MOST_ITERATIONS, _MOST_BEFORE_SEARCH = 500, 50
 _SAFE_REACH = 8  # Correlated coefficients may move this many times as far as each would alone.
 _SETTLED = 1e-2  # The share of the decrease so far that is left to the solve on the face.
+_HOPE, _RETRY = 0.9, 1.3  # Factors on the Lipschitz guess. A retry costs only one product.
+_MOST_ROUNDS, _MOST_ROUNDS_WITH_MATRIX = 2, 16  # Solves on a face. Without a matrix, each is dear.
 
 
 class _Fista(NamedTuple):
@@ -65,24 +68,22 @@ def find_face(
             diagonal * centered**2, move * product, diagonal * centered * (step - s.step), decreases
         )
         momentum = jnp.where(ahead < 0, 0, s.momentum)
-        carry = momentum / (momentum + 3)
+        carry = momentum / (momentum + 3)  # Nesterov's (k - 1) / (k + 2), counted from zero.
         advanced = _Fista(
             step,
             gradient,
             step + carry * (step - s.step),
             gradient + carry * (gradient - s.gradient),
             momentum + 1,
-            0.9 * s.lipschitz,  # Hopeful, since a retry costs only one product.
+            _HOPE * s.lipschitz,
             s.iterations + 1,
             ~(s.lipschitz**2 * (size - rounding) > _SETTLED * decrease),
         )
-        retry = s._replace(lipschitz=1.3 * curved / size, iterations=s.iterations + 1)
+        retry = s._replace(lipschitz=_RETRY * curved / size, iterations=s.iterations + 1)
         return select(curved > s.lipschitz * size, retry, advanced)
 
-    # Given a matrix, `face_search` finds a face faster than a long run of this would.
-    most = _MOST_PROXIMAL_ITERATIONS // (
-        10 if penalty.proximal and hessian.matrix is not None else 1
-    )
+    is_searched = penalty.proximal and hessian.matrix is not None
+    most = _MOST_BEFORE_SEARCH if is_searched else _MOST_ITERATIONS
     zero, one, gradient = jnp.zeros_like(theta), jnp.ones_like(point.value), point.gradient
     start = _Fista(zero, gradient, zero, gradient, 0 * one, 2 * one, jnp.int32(0), jnp.bool_(0))
     end = while_loop(
@@ -101,7 +102,7 @@ def lasso_step(
     """The step in the `free` coefficients, and by how much it leaves each zero wanting to move."""
     objective, theta, metric = hessian.objective, point.theta, hessian.preconditioner.diagonal
     penalty = objective.penalty
-    most_rounds = 2 if hessian.matrix is None else 16  # Without a matrix, a round is dear.
+    most_rounds = _MOST_ROUNDS if hessian.matrix is None else _MOST_ROUNDS_WITH_MATRIX
 
     def distance_to_kink(theta: Theta, move: Theta) -> Theta:
         return jnp.where((penalty.l1 > 0) & (jnp.sign(theta) * move < 0), -theta / move, jnp.inf)
@@ -112,7 +113,8 @@ def lasso_step(
 
     def descend(state: tuple) -> tuple:
         """Solve exactly for the active coefficients, and drop any that reach a kink on the way."""
-        step, gradient, count = state[0].x, state[1], state[-1]
+        last, gradient, *_, count = state
+        step = last.x
         if objective.loss.by_class:  # A face has no minimum along a shift unless it holds the best.
             best = objective.best_shift(theta + step)
             gradient += penalty.curve(theta, best - (theta + step))

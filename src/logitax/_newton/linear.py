@@ -42,15 +42,16 @@ def damped_inverse(matrix: Float[Array, "size size"], diagonal: Array) -> Callab
     root = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0).ravel()
     scaled = matrix * root * root[:, None]
     jitter = jnp.asarray(tolerances(matrix.dtype).first_jitter, matrix.dtype)
-    inverse, _ = while_loop(
-        lambda state: jnp.isnan(state[0][-1, -1]) & (state[1] < JITTER_GROWTH),
-        lambda state: (
-            inverse_cholesky(scaled + state[1] * identity(len(root))),
-            JITTER_GROWTH * state[1],
-        ),
-        (jnp.full_like(matrix, jnp.nan), jitter),
-        scaled,
-    )
+
+    def has_failed(state: tuple[Array, Array]) -> Array:
+        inverse, jitter = state
+        return jnp.isnan(inverse[-1, -1]) & (jitter < JITTER_GROWTH)
+
+    def factorise(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, jitter = state
+        return inverse_cholesky(scaled + jitter * identity(len(root))), JITTER_GROWTH * jitter
+
+    inverse, _ = while_loop(has_failed, factorise, (jnp.full_like(matrix, jnp.nan), jitter), scaled)
 
     def solve(vector: Array) -> Array:
         half = project(inverse, root * vector.ravel())

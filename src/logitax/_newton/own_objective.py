@@ -26,6 +26,9 @@ from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_
 _FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
 _MOST_PROBED = 4096  # Coefficients, each of which takes four projections.
 _UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
+_AHEAD = 1024  # Steps along a direction, after which a penalty that stops it has risen.
+_PROBE = 2**16  # How far out a constraint is probed, beside the coefficients; and four times that.
+_LEVELLED = 1.1  # A projection that grows by less between those two has met a bound.
 
 
 def is_local_minimum(
@@ -70,8 +73,12 @@ def decide_existence(
     plain, theta, penalty = _as_log_loss(objective, point), point.theta, objective.penalty
 
     def undecided(state: tuple[Array, Inquiry]) -> Array:
-        is_unknown = state[0] == Existence.UNKNOWN.value
-        return enabled & is_unknown & (state[1].searches < MOST_SEARCH_STEPS)
+        existence, inquiry = state
+        return (
+            enabled
+            & (existence == Existence.UNKNOWN.value)
+            & (inquiry.searches < MOST_SEARCH_STEPS)
+        )
 
     def search(state: tuple[Array, Inquiry]) -> tuple[Array, Inquiry]:
         exam, inquiry = examine(plain, survey, point, state[1], jnp.bool_(True), undecided(state))
@@ -90,7 +97,7 @@ def decide_existence(
         raised, lowered = plain.design.reduce(visit, plain.rows)
         slack = tolerances(theta.dtype).cancellation * point.size
         is_free = ~(objective.evaluate(theta + direction).value > point.value + slack)
-        is_free &= penalty.value(theta + 1024 * direction) <= penalty.value(theta) + slack
+        is_free &= penalty.value(theta + _AHEAD * direction) <= penalty.value(theta) + slack
         return is_free & (raised > 0) & (lowered == 0), direction
 
     # Under a constraint, the fit's own way out may be open where the search's is not.
@@ -114,7 +121,8 @@ def _is_bounded(objective: Objective, theta: Theta) -> Any:
     if objective.penalty.proximal is None or theta.size > _MOST_PROBED:
         return False
     scale, places = objective.design.frame.scale, jnp.arange(theta.size).reshape(theta.shape)
-    distances = jnp.array([1, 4, -1, -4], theta.dtype) * 2**16 * (1 + jnp.abs(theta / scale).max())
+    largest = jnp.abs(theta / scale).max()
+    distances = jnp.array([1, 4, -1, -4], theta.dtype) * _PROBE * (1 + largest)
 
     def is_bounded(place: Array) -> Array:
         def reach(distance: Array) -> Array:
@@ -122,7 +130,7 @@ def _is_bounded(objective: Objective, theta: Theta) -> Any:
             return jnp.abs(projected / scale).max()
 
         near, far = jax.vmap(reach)(distances).reshape(2, 2).T
-        return (far <= 1.1 * near).all()
+        return (far <= _LEVELLED * near).all()
 
     return lax.map(is_bounded, places.ravel()).reshape(-1, len(scale)).all(0)
 

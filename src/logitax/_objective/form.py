@@ -22,6 +22,12 @@ _AFFORDABLE = 5e9  # About a tenth of a second.
 _SPARSE_GRAM = 2e7  # Columns times entries. A sparse Gram matrix takes a pass for each column.
 _MOST_UNBLOCKED = 2**24
 _SAMPLED_ROWS = 200  # For each coefficient. A head start on that many leaves three steps to take.
+_LEAST_SAMPLE = 8192  # Rows.
+_LEAST_STRIDE, _LEAST_STRIDE_TO_EXAMINE = 8, 16  # A larger sample does not repay its steps.
+_FEW_COLUMNS, _VERY_FEW_COLUMNS = 256, 128  # Get correlations at any cost; with fewer rows too.
+_HESSIANS = 4  # About this many finish a fit.
+_SMALLEST_SET, _LARGEST_SPARSE_SET = 128, 4000  # Columns. Longer vectors get XLA's slower sums.
+_MOST_COPIED = 2**23  # Entries of a dense working set.
 
 
 @jax.tree_util.register_static
@@ -47,7 +53,7 @@ class Form:
     @property
     def subsamples(self) -> bool:
         """Whether the first examinations read only that sample. It must be small to repay them."""
-        return self.matrix and self.stride >= 16
+        return self.matrix and self.stride >= _LEAST_STRIDE_TO_EXAMINE
 
 
 def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> Form:
@@ -66,15 +72,17 @@ def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> 
     row_span = is_ridge and size.is_dense and axis_name is None and size.shards == 1 and 2 * n <= p
     row_span &= problem.penalty.l2.ndim == 0 and not problem.standardize
     row_span &= n * n * p + decomposition(n) <= 2 * budget  # The lanes of a sweep share it.
-    stride = rows // max(_SAMPLED_ROWS * k * p, 8192 * k // logits)
+    stride = rows // max(_SAMPLED_ROWS * k * p, _LEAST_SAMPLE * k // logits)
 
     # Small tables get the correlations whatever the cost, since they reveal collinear columns.
     has_gram = size.has_gram or d * size.entries <= _SPARSE_GRAM
-    correlation = has_gram and not row_span and p <= min(max(n, 128), _LARGEST_CORRELATION)
-    correlation &= p <= 256 or size.is_dense * min(n, 64 * p) * p * p + decomposition(p) <= budget
+    most_columns = min(max(n, _VERY_FEW_COLUMNS), _LARGEST_CORRELATION)
+    cost = size.is_dense * min(n, 64 * p) * p * p + decomposition(p)
+    correlation = has_gram and not row_span and p <= most_columns
+    correlation &= p <= _FEW_COLUMNS or cost <= budget
 
-    # About four Hessians finish a fit. Firth's takes a Gram matrix for each of its columns.
-    newton = 4 * (n * logits * (k * p) ** 2 * (p if problem.firth else 1) + (k * p) ** 3)
+    # Firth's Hessian takes a Gram matrix for each of its columns.
+    newton = _HESSIANS * (n * logits * (k * p) ** 2 * (p if problem.firth else 1) + (k * p) ** 3)
     shares_a_step = any(
         t.is_proximal and not t.penalty.takes_step_per_weight for t in problem.terms
     )
@@ -88,10 +96,8 @@ def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> 
     matrix &= not row_span  # Nearly all of a basis would be exact dependences.
     if not size.is_blocked:  # Blocks bound the basis's memory.
         matrix &= local * k * k * p <= _MOST_UNBLOCKED
-    elif (
-        not (size.is_dense or problem.X.options) and problem.is_standard
-    ):  # A basis makes cheap rows dense.
-        matrix &= newton <= max(2 * budget, _AFFORDABLE)
+    elif not (size.is_dense or problem.X.options) and problem.is_standard:
+        matrix &= newton <= max(2 * budget, _AFFORDABLE)  # A basis makes cheap rows dense.
     patience = min(max(round(2 * newton / step), _TYPICAL_STEPS), _MOST_PATIENCE)
 
     return Form(
@@ -101,14 +107,14 @@ def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> 
         _working_set(rows, d, size.is_dense)
         * (has_head_start and size.narrows and not problem.penalty.is_smooth),
         row_span,
-        stride * (is_ridge and stride >= 8),
+        stride * (is_ridge and stride >= _LEAST_STRIDE),
     )
 
 
 def _working_set(rows: int, d: int, is_dense: bool) -> int:
     """A lasso keeps fewer columns than there are rows, and seldom much more than half as many."""
-    kept, third = max(5 * rows // 8, 128), d // 3
-    if not is_dense:  # Only the set's entries cost much. Longer vectors get XLA's slower sums.
-        return min(kept, third, 4000) * (third >= 128)
+    kept, third = max(5 * rows // 8, _SMALLEST_SET), d // 3
+    if not is_dense:  # Only the set's entries cost much.
+        return min(kept, third, _LARGEST_SPARSE_SET) * (third >= _SMALLEST_SET)
     kept = min(kept, _LARGEST_UNASKED_MATRIX)  # A copy, whose every column costs time and memory.
-    return kept * (kept <= third and rows * kept <= 2**23)
+    return kept * (kept <= third and rows * kept <= _MOST_COPIED)

@@ -144,8 +144,9 @@ def _survey(
     log_shares = jnp.log(jnp.where(present, shares, limits.negligible_loss / 2))
     lacking, masked, lead = ~present, False, 0
     if offsets is not None:
-        lead = offsets[0] / jnp.where(present, shares, 1)
-        lacking, masked = ~present & (offsets[1] > 0), present & (offsets[2] > 0)
+        lead, opened, closed = offsets
+        lead /= jnp.where(present, shares, 1)
+        lacking, masked = ~present & (opened > 0), present & (closed > 0)
     entropy, n_present, n_lacking, n_masked = totals(-shares * log_shares, present, lacking, masked)
 
     objective = objective.replace(loss=objective.loss.given(present, follows_shares))

@@ -14,6 +14,8 @@ from .._core.transforms import is_traced, numpy_promotion, while_loop
 from .interface import ProximalPenalty, Weights
 from .root import root_of
 
+_MOST_NEWTON_STEPS = 30
+
 
 class GroupLasso(ProximalPenalty):
     """The penalty `strength * sum(sqrt(features in g) * norm(w[g]) for g in groups)`.
@@ -100,9 +102,13 @@ def _shrunk_norm(
         risen = jnp.where(squared > 1, norm + (jnp.sqrt(squared) - 1) * squared / slope, norm)
         return risen, (squared > 1 + jnp.finfo(norm.dtype).eps ** 0.6).any(), count + 1
 
+    def is_rising(state: tuple[Array, Array, Array]) -> Array:
+        _, is_short, count = state
+        return is_short & (count < _MOST_NEWTON_STEPS)
+
     least = jnp.sqrt(_group_totals(groups, jnp.maximum(jnp.abs(weights) - pull, 0) ** 2))
     start = least, jnp.bool_(True), jnp.int32(0)
-    return while_loop(lambda state: state[1] & (state[2] < 30), newton, start)[0]
+    return while_loop(is_rising, newton, start)[0]
 
 
 @_shrunk_norm.defjvp

@@ -9,6 +9,8 @@ from jax import lax
 from jaxtyping import Array
 
 _DEGREE = 1024  # Its square is the condition number that the series resolves.
+# The power method falls short of the largest eigenvalue, but after these steps not by a third.
+_POWER_STEPS, _SHORTFALL = 32, 1.5
 
 
 def root_times(times: Callable[[Array], Array], vector: Array) -> Array:
@@ -17,9 +19,8 @@ def root_times(times: Callable[[Array], Array], vector: Array) -> Array:
     def power_step(_: Any, vector: Array) -> Array:
         return times(vector / (jnp.linalg.norm(vector) + 1e-30))
 
-    # The power method falls short of the largest eigenvalue, but after 32 steps not by a third.
-    largest = jnp.linalg.norm(lax.stop_gradient(lax.fori_loop(0, 32, power_step, vector)))
-    largest = 1.5 * largest + 1e-30
+    largest = jnp.linalg.norm(lax.stop_gradient(lax.fori_loop(0, _POWER_STEPS, power_step, vector)))
+    largest = _SHORTFALL * largest + 1e-30
     # Interpolated at the extreme points, the root is exact at zero: an unpenalised direction.
     roots = np.sqrt((1 + np.cos(np.pi * np.arange(2 * _DEGREE) / _DEGREE)) / 2)
     series = np.fft.rfft(roots).real / _DEGREE * np.r_[0.5, np.ones(_DEGREE - 1), 0.5]

@@ -1,7 +1,7 @@
 """Choosing a penalty by k-fold cross-validation. A fold is a mask, so X is never split."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -196,6 +196,18 @@ def _is_still_falling(result: CrossValidation) -> bool:
     return bool(mean[1] - mean[0] > rounding and slopes[0] > steepest / 100)
 
 
+class _Fold(NamedTuple):
+    """A fold's path, and the sum of the earlier folds' scores with its fit at the best of those."""
+
+    scores: Array
+    status: Array
+    scored: Array
+    separating: Array
+    present: Array
+    total: Array
+    best_so_far: FitResult
+
+
 def _cross_validate(
     request: Request, unpadded: Problem, folds: Folds, key: Array | None, score: Static
 ) -> tuple[CrossValidation, ArrayLike, ArrayLike, ArrayLike]:
@@ -223,10 +235,12 @@ def _cross_validate(
         kept = walk(fold_request, its_objective, its_survey, lambdas, keep, fold, folds.count + 1)
         return *kept, its_survey.present
 
-    def add_fold(total: Any, fold: Any) -> tuple[Array, tuple]:
+    def add_fold(total: Any, fold: Any) -> tuple[Array, _Fold]:
         fits, scores, scored, separating, present = run_fold(fold)
         new_total, best_so_far = _add_scores(total, fits, scores, scored)
-        return new_total, (scores, fits.status, scored, separating, present, total, best_so_far)
+        return new_total, _Fold(
+            scores, fits.status, scored, separating, present, total, best_so_far
+        )
 
     # The last "fold" holds out nothing. It gives the final fit, from the same compiled code.
     reads = [survey.null, problem.penalty, problem.terms, request.grid, options.settings(), lambdas]
@@ -234,9 +248,9 @@ def _cross_validate(
         reads.append(psum(folds.shares(jnp.int32(0), problem.X.shape[0]).sum(), options.axis_name))
     zeros = np.zeros(lambdas.shape, lambdas.dtype)
     by_fold = for_each(folds.count + 1, add_fold, zeros, reads)
-    scores, status, scored, separating = (stack[:-1] for stack in by_fold[:4])
-    total, final = jax.tree.map(lambda stack: stack[-1], by_fold[5:])
-    return _choose(lambdas, scores, status, total, final), scored, by_fold[4], separating
+    total, final = jax.tree.map(lambda stack: stack[-1], (by_fold.total, by_fold.best_so_far))
+    result = _choose(lambdas, by_fold.scores[:-1], by_fold.status[:-1], total, final)
+    return result, by_fold.scored[:-1], by_fold.present, by_fold.separating[:-1]
 
 
 @stage

@@ -18,6 +18,14 @@ from .._objective import Objective, Problem, Survey
 from .._penalties import Penalty, Term
 
 _MOST_LAMBDAS = 10**6
+# As in glmnet (Friedman, Hastie and Tibshirani, 2010): the last penalty over the first, with more
+# columns than rows and with fewer, and the `l1_ratio` below which the first stops growing.
+_WIDE_DEPTH, _DEPTH, _LEAST_RATIO = 1e-2, 1e-4, 1e-3
+_MARGIN = 1e-4  # On the first penalty. It keeps rounding from waking a weight.
+_RIDGE_TOP, _RIDGE_BOTTOM = 10, 1e-5  # Of the stiffest column's curvature, and of the softest's.
+_OCTAVES, _BISECTIONS = 50, 24  # Of the search for a first penalty, which is good to 1e-5.
+_ROUNDING = 1e-6  # A relative difference that float32 may have made.
+_PINNING, _PINNED_TOL, _PINNED_STEPS = 1e25, 1e-12, 100  # An L1 penalty that no weight escapes.
 
 
 class Grid(Module):
@@ -107,9 +115,8 @@ def choose_lambdas(
     else:
         gradient = _gradient_at_zero(problem, objective, survey, options, grid)
         slope = jnp.abs(gradient) * scale
-        # The margin keeps rounding from waking a weight. Near ridge, this follows glmnet.
-        ratio = jnp.maximum(grid.l1_ratio, 1e-3)
-        top = (1 + 1e-4) * jnp.where(penalised, slope / factor, 0).max() / ratio
+        ratio = jnp.maximum(grid.l1_ratio, _LEAST_RATIO)
+        top = (1 + _MARGIN) * jnp.where(penalised, slope / factor, 0).max() / ratio
         depth = _depth(problem, survey)
         # Where the smallest column would enter if it were as telling as the best. It gets at
         # least three quarters of the grid's decades, so even columns leave the grid as it is.
@@ -118,12 +125,12 @@ def choose_lambdas(
         last_top = telling * (spread / factor).min(where=spread > 0, initial=jnp.inf) / ratio
         bottom = jnp.fmin(top, last_top / depth**0.25) * depth * jnp.minimum(10 * ratio, 1)
     usable = (bottom > 0) & (top < jnp.inf)  # If no penalty changes anything, any grid will do.
-    top, bottom = jnp.where(usable, top, 1), jnp.where(usable, bottom, 1e-4)
+    top, bottom = jnp.where(usable, top, 1), jnp.where(usable, bottom, _DEPTH)
     return top * (bottom / top) ** jnp.linspace(0, 1, grid.size, dtype=top.dtype)
 
 
 def _depth(problem: Problem, survey: Survey) -> Array:
-    return jnp.where(survey.concentration * (~problem.is_padding).sum() > 1, 1e-2, 1e-4)
+    return jnp.where(survey.concentration * (~problem.is_padding).sum() > 1, _WIDE_DEPTH, _DEPTH)
 
 
 def _proximal_range(
@@ -143,12 +150,12 @@ def _proximal_range(
 
     def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
-        held = (jnp.abs(held_at(middle) - limit) <= 1e-6 * jnp.abs(pull)).all()
+        held = (jnp.abs(held_at(middle) - limit) <= _ROUNDING * jnp.abs(pull)).all()
         return jnp.where(held, ends[0], middle), jnp.where(held, middle, ends[1])
 
-    reach = vary_like(jnp.asarray(50, pull.dtype), pull, term)
+    reach = vary_like(jnp.asarray(_OCTAVES, pull.dtype), pull, term)
     limit = held_at(reach)
-    top = (1 + 1e-4) * 2 ** lax.fori_loop(0, 24, halve, (-reach, reach))[1]
+    top = (1 + _MARGIN) * 2 ** lax.fori_loop(0, _BISECTIONS, halve, (-reach, reach))[1]
     # As for the lasso, it reaches lower where the columns' scales differ.
     depth, least = _depth(problem, survey), variance.min(where=variance > 0, initial=jnp.inf)
     bottom = top * depth * jnp.fmin(1, jnp.sqrt(least / variance.max()) / depth**0.25)
@@ -159,13 +166,13 @@ def _ridge_range(variance: Array, factor: Array) -> tuple[Array, Array]:
     """From far above the stiffest penalised column's curvature to far below the softest one's."""
     stiffness, counted = variance / factor, variance > 0
     softest = stiffness.min(where=counted, initial=jnp.inf)
-    return 10 * stiffness.max(where=counted, initial=0), 1e-5 * softest
+    return _RIDGE_TOP * stiffness.max(where=counted, initial=0), _RIDGE_BOTTOM * softest
 
 
 def _variances(objective: Objective, survey: Survey, factor: Array, scale: Array) -> Array:
     """Of the solver's columns times `scale`; zero if unpenalised or constant within rounding."""
     variance = survey.squares - (survey.means**2 if objective.has_free_bias else 0)
-    counted = (factor > 0) & (variance > 1e-6 * survey.squares)
+    counted = (factor > 0) & (variance > _ROUNDING * survey.squares)
     return jnp.where(counted, variance * scale**2, 0)
 
 
@@ -178,11 +185,17 @@ def _gradient_at_zero(
     is_plain = problem.likelihood.is_log_loss and problem.offset is None and not grid.factor.ndim
     if is_plain and not smooth:
         return survey.null.gradient
-    pinning = jnp.where(grid.factor > 0, 1e25, 0).astype(problem.dtype)
+    pinning = jnp.where(grid.factor > 0, _PINNING, 0).astype(problem.dtype)
     pinned = problem.replace(penalty=Penalty(0 * pinning, pinning), terms=smooth)
-    tol = 1e-12 if problem.dtype == jnp.float32 else None  # The gradient is wanted, not the value.
+    # The gradient is wanted, not the value.
+    tol = _PINNED_TOL if problem.dtype == jnp.float32 else None
     exact = Options(
-        as_solver(None, pinned), tol, None, 100, axis_name=options.axis_name, searches=False
+        as_solver(None, pinned),
+        tol,
+        None,
+        _PINNED_STEPS,
+        axis_name=options.axis_name,
+        searches=False,
     )
     objective = objective.with_penalty_of(pinned)
     start = begin(

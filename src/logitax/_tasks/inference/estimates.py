@@ -24,6 +24,8 @@ _HEADINGS = dict(
     upper=("{rest:.4g}%", "{:#.4g}"),
     odds_ratio=("odds ratio", "{:#.4g}"),
 )
+_PRINTED_ENDS = 20  # Of a longer table, at its head and at its foot.
+_MOST_LISTED = 8  # Names in a sentence.
 
 
 class Row(NamedTuple):
@@ -142,8 +144,9 @@ class Estimates(eqx.Module):
         header = ["", *(_HEADINGS[name][0].format(tail=tail, rest=100 - tail) for name in columns)]
         if len(names) <= _MOST_PRINTED:
             return [header, *rows(range(len(names)))]
-        gap = [f"({len(names) - 40:,} more)", *[""] * len(columns)]
-        return [header, *rows(range(20)), gap, *rows(range(len(names) - 20, len(names)))]
+        gap = [f"({len(names) - 2 * _PRINTED_ENDS:,} more)", *[""] * len(columns)]
+        places = range(len(names))
+        return [header, *rows(places[:_PRINTED_ENDS]), gap, *rows(places[-_PRINTED_ENDS:])]
 
 
 def row_names(table: Estimates) -> list[str]:
@@ -156,4 +159,5 @@ def format_p_value(value: Any) -> str:
 
 
 def listed(names: Any) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

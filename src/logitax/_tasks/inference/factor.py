@@ -43,6 +43,11 @@ class Factor(NamedTuple):
     levels: Float[Array, "b k p"] | None = None
     unknown_levels: Float[Array, " p"] | None = None
 
+    @property
+    def lacks_levels(self) -> bool:
+        """Whether a factor was eliminated, and its levels' directions not kept."""
+        return self.levels is not None and not len(self.levels)
+
     def for_rows(self) -> "Factor":
         """No row has two levels, so to a row each of their vectors is one direction."""
         if self.levels is None or self.unknown_levels is None:

@@ -52,6 +52,7 @@ _SEPARATED = (
     "The data are separated, so the model is not at a finite optimum. What runs off to infinity is "
     "NaN here, and the rest holds. For finite estimates of all, use `firth=True` or `l2`."
 )
+_STATIONARY = 2e-6  # The relative decrement of an optimum: twice the gap that float32 promises.
 
 
 def read_fit(
@@ -192,7 +193,7 @@ def _read(
         given = objective.loss.without_absent(objective.from_model(model))
         before, after = map(objective.penalty.value, (given, end.point.theta))
         decrement += before - after
-    stationary = end.is_uninterrupted & is_number & (decrement <= 2e-6 * end.point.size)
+    stationary = end.is_uninterrupted & is_number & (decrement <= _STATIONARY * end.point.size)
     attained, separated = (
         end.existence == each.value for each in (Existence.ATTAINED, Existence.SEPARATED)
     )

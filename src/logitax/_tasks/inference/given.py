@@ -34,8 +34,7 @@ def read_covariance(covariance: Any, model: Model, dtype: Any, needs_levels: boo
             "`covariance` is the Summary of a model of another shape, or a stack of them. Pass "
             "this model's, or pick one lane with `summary[i]`."
         )
-    lacks_levels = factor.levels is not None and not len(factor.levels)
-    if needs_levels and lacks_levels and not is_traced(factor):
+    if needs_levels and factor.lacks_levels and not is_traced(factor):
         raise ValueError(
             f"A robust Summary has no errors for the levels of a factor with over {MANY_LEVELS:,}, "
             "and this needs them. Use `kind='model'`, or pass the matrix from `covariance`."

@@ -22,6 +22,7 @@ from .fitted import Fitted, combine, in_batches, matmul
 from .levels import Images, Levels, Pair
 
 NEGLIGIBLE_PROBABILITY = 1e-6  # A fit leaves a separated pair far less than this.
+_MASK = -1e4  # An offset that leaves a class no probability in any dtype.
 
 
 class Basis(NamedTuple):
@@ -271,7 +272,7 @@ def in_the_limit(fitted: Fitted) -> Objective:
         p = jax.nn.softmax(likelihood.pair_logits(rows.logits(block, theta)), axis=0)
         change = likelihood.pair_logits(block.times(fitted.direction))
         runs_off = (p < NEGLIGIBLE_PROBABILITY) | ((targets * change).sum(0) - change > 1)
-        push = jnp.where(fitted.separated & runs_off & (targets == 0), -1e4, 0).astype(p.dtype)
+        push = jnp.where(fitted.separated & runs_off & (targets == 0), _MASK, 0).astype(p.dtype)
         return (), push if likelihood.shape else push[1] - push[0]
 
     push, offset = (

@@ -23,6 +23,7 @@ from .quantiles import POINTS, log_odds_interval, normal_quantile, read_level
 
 _MOST_AT_ONCE = 2**22  # Numbers in the covariances of a batch of rows.
 _NEGLIGIBLE_SHARE = 1e-4  # Rivals that hold less of a class's odds than this do not move them.
+_FAR = 1e6  # A logit this far behind stands for a masked one, and stays finite.
 
 
 def predict_interval(
@@ -87,14 +88,14 @@ def _intervals(
 
 def _of_classes(level: Array, z: Array, covariance: Array, unknown: Array) -> Float[Array, "k 2"]:
     """One row's ends, in log odds. A class that is `unknown` or masked is left out of the rest."""
-    k, is_masked = len(z), z - z.max() < -1e6
-    z, unknown = jnp.maximum(z - z.max(), -1e6), unknown & ~is_masked
+    k, is_masked = len(z), z - z.max() < -_FAR
+    z, unknown = jnp.maximum(z - z.max(), -_FAR), unknown & ~is_masked
     left_out = unknown | is_masked
     spare = jnp.where(left_out, lax.stop_gradient(100 * jnp.abs(covariance).max()), 0)
     covariance = jnp.where(
-        left_out | left_out[:, None], jnp.diag(jnp.minimum(spare, 1e6)), covariance
+        left_out | left_out[:, None], jnp.diag(jnp.minimum(spare, _FAR)), covariance
     )
-    ends = log_odds_interval(jnp.where(left_out, -1e6, z), covariance, level)
+    ends = log_odds_interval(jnp.where(left_out, -_FAR, z), covariance, level)
     rivals = jax.nn.softmax(jnp.where(jnp.eye(k, dtype=bool), -jnp.inf, z))
     is_known = ~unknown & ((rivals * unknown).sum(1) < _NEGLIGIBLE_SHARE)
     return jnp.where(is_known[:, None], ends, jnp.nan)

@@ -29,6 +29,8 @@ from .information import Basis, in_the_limit, information_of, is_void, reporter,
 
 _ACCURACY = 1e-7  # Of a solve's squared error. Far below the noise of any number of draws.
 _MOST_TO_FACTORISE = 512  # Coefficients. Past this, a few solves cost less than the matrix.
+_SIFTINGS = 3  # Each removes most of what the last left of the curved directions.
+_LEAST_PART = 1e-3  # Of a probe. A coefficient with less left is in no flat direction.
 
 
 def laplace_samples(
@@ -51,7 +53,7 @@ def laplace_samples(
     if not eqx.is_array(key):
         raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, not {key!r}.")
     problem = read_bayesian_fit("laplace_samples", model, X, y, objective)
-    count = as_count(count, "count", 1, (2**31 - 1) // pack(model).size)
+    count = as_count(count, "count", 1, jnp.iinfo(jnp.int32).max // pack(model).size)
     draws, verdict = ask(_draw, problem, model, key, Static(count))
     report(verdict, problem, model, X)
     if not is_traced(draws) and verdict.at_optimum and jnp.isnan(pack(draws)).any():
@@ -133,9 +135,9 @@ def _flat_directions(fixed: Objective, fitted: Fitted, recover: Callable[[Theta]
     probes = is_free * fixed_noise((2, *fitted.survey.null.theta.shape), size.dtype) / size
 
     def sift(vector: Theta) -> Theta:
-        vector = lax.fori_loop(0, 3, lambda _, v: v - recover(fixed.balance(v)), vector)
+        vector = lax.fori_loop(0, _SIFTINGS, lambda _, v: v - recover(fixed.balance(v)), vector)
         vector = fixed.balance(vector)
-        return jnp.where(jnp.abs(vector * size) > 1e-3, vector, 0)
+        return jnp.where(jnp.abs(vector * size) > _LEAST_PART, vector, 0)
 
     needed = (is_free & ~fixed.is_free_bias).any() | fitted.separated
     return when(needed, lambda: jax.vmap(sift)(probes), jnp.zeros_like(probes))

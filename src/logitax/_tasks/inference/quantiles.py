@@ -25,6 +25,8 @@ from ..._likelihoods import log_odds
 POINTS = 1024
 _MOST_STEPS = 40  # Newton's method takes about four. Bisection, which backs it up, needs these.
 _SETTLED = 1e-3  # A step this small beside the mixture's spread leaves an error of its square.
+_TAILS = 1e-30, 1 - 1e-6  # The probabilities whose probits are finite and smooth in float32.
+_LARGEST_EXPONENT = 60  # A mean of such exponentials is finite there too.
 
 
 def read_level(level: Any, dtype: Any) -> Any:
@@ -62,8 +64,10 @@ def _lower_quantile(means: Float[Array, " m"], width: Array, level: Array) -> Fl
 
     def excess_and_slope(t: Array, means: Array, width: Array, level: Array) -> tuple[Array, Array]:
         u = (t - means) / width
-        probit = ndtri(jnp.clip(erfc(-u / 2**0.5).mean() / 2, 1e-30, 1 - 1e-6))
-        slope = jnp.exp(jnp.minimum((probit * probit - u * u) / 2, 60)).mean() / width
+        probit = ndtri(jnp.clip(erfc(-u / 2**0.5).mean() / 2, *_TAILS))
+        slope = (
+            jnp.exp(jnp.minimum((probit * probit - u * u) / 2, _LARGEST_EXPONENT)).mean() / width
+        )
         return probit + normal_quantile(level), slope
 
     fixed = centres, spread, coverage = lax.stop_gradient((means, width, level))
@@ -78,7 +82,8 @@ def _lower_quantile(means: Float[Array, " m"], width: Array, level: Array) -> Fl
         return new, low, high, slope, jnp.abs(new - t), count + 1
 
     def is_unsettled(state: tuple) -> Array:
-        return (state[4] > _SETTLED * total) & (state[5] < _MOST_STEPS)
+        *_, step, count = state
+        return (step > _SETTLED * total) & (count < _MOST_STEPS)
 
     low, high = centres.min() - reach * spread, centres.max() - reach * spread
     guess = jnp.clip(centres.mean() - reach * total, low, high)

@@ -78,7 +78,12 @@ class Meat:
         turn, order = eigh(meat)[1].T, jnp.argsort(basis.is_used)  # Flat ones come first in both.
         turn *= basis.is_used[order, None]
         vectors, contrasts = combine(turn, basis.vectors), combine(turn, basis.contrasts)
-        return Basis(vectors, contrasts, basis.is_used[order], basis.flat[order], *basis[4:])
+        return basis._replace(
+            vectors=vectors,
+            contrasts=contrasts,
+            is_used=basis.is_used[order],
+            flat=basis.flat[order],
+        )
 
     def rounding(self, basis: Basis, data: Float[Array, " q"]) -> Float[Array, " q"]:
         """The meat that rounding alone could give along each vector, whose curvature is `data`."""

@@ -17,6 +17,7 @@ from ..._core.warn import warn
 from ..._input import as_feature_names, names_of
 from .covariance import Inference, infer
 from .estimates import Estimates, listed, row_names, tested
+from .factor import Factor
 from .fitted import NOT_AT_OPTIMUM
 from .levels import MANY_LEVELS
 from .quantiles import read_level
@@ -98,7 +99,7 @@ class Summary(Estimates):
             _failure(self): not self.at_optimum,
             _PENALISED: self.penalised,
             _UNIDENTIFIED: np.isnan(self.standard_error).any() and not self.separated,
-            _ELIMINATED: self.factor is not None and any(not len(each) for each in self.factor[5:]),
+            _ELIMINATED: self.factor is not None and Factor(*self.factor).lacks_levels,
             _CONSTANT: self.has_constant_column,
         }
         return [fit, *(text for text, applies in caveats.items() if applies)]
