@@ -167,6 +167,19 @@ def test_a_thin_overlap_between_nearly_collinear_columns_is_no_separation():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("code", [99_999, 999_999])
+def test_a_level_that_is_pure_but_for_a_coded_row_is_no_separation(code):
+    """A weight of one over the code would save that row, and costs the other levels as little."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        z, answer, level = rng.normal(size=300), rng.integers(1, 6, 300), rng.integers(4, size=300)
+        labels = (rng.random(300) < expit(z)) & (level > 0)
+        answer[:4], level[:4], labels[:4] = code, range(4), True
+        table = np.float32(np.c_[z, answer, np.eye(4)[level][:, 1:]])
+        assert fit_quietly(table, labels).status != lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
 def test_newtons_method_comes_up_to_the_wall_that_outliers_make():
     """The other rows want a weight below zero, which the rows with a code do not allow."""
     for seed in range(70, 100):

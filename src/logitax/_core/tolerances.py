@@ -40,6 +40,9 @@ class Tolerances(NamedTuple):
             fit then stops, and the search for separation decides its status.
         cancellation: a sum of products counts as zero below this share of its terms: some
             hundreds of roundings, since the vector in it comes from a linear solve.
+        unchanged_margin: the share of its terms by which a margin may fall along a direction that
+            separates. A change of that share in the data would undo the fall. In float32 it is
+            eight roundings, and a code of 999999 among small numbers leaves an overlap of twenty.
         eigenvalue_floor: the rounding in the eigenvalues of a summed Gram matrix: about 8 eps in
             float32, and 50 in float64.
         exact_dependence: the curvature below which a combination of columns is taken as exactly
@@ -62,6 +65,7 @@ class Tolerances(NamedTuple):
     largest_outlier: float
     negligible_loss: float
     cancellation: float
+    unchanged_margin: float
     eigenvalue_floor: float
     exact_dependence: float
     slight_share: float
@@ -82,6 +86,7 @@ _FLOAT32 = Tolerances(
     largest_outlier=1e10,
     negligible_loss=1e-16,
     cancellation=3e-5,
+    unchanged_margin=1e-6,
     eigenvalue_floor=1e-6,
     exact_dependence=1e-10,
     slight_share=3e-4,
@@ -101,6 +106,7 @@ _FLOAT64 = Tolerances(
     largest_outlier=1e15,
     negligible_loss=1e-24,
     cancellation=1e-9,
+    unchanged_margin=1e-12,
     eigenvalue_floor=1e-14,
     exact_dependence=1e-22,
     slight_share=1e-7,

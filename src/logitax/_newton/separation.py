@@ -24,8 +24,9 @@ from .._penalties import Penalty, Theta
 # from one is for rounding, and for the damping.
 OVERLAP_DECREMENT = 1e-2
 MOST_SEARCH_STEPS = 60  # Each doubles an outlier's margin, and 40 reach the largest allowed for.
-_LEAST_RISE, _MOST_FALL = 8, 2**-7  # Of a margin, along a direction that separates.
-_ROUNDINGS = 4  # Of its terms, that a margin's change may be off by.
+_LEAST_RISE = 8  # Of a margin along a direction that separates: in logits, and in `cancellation`s.
+_GROWING = 16  # A column has settled once its step is this many times smaller than it is,
+_STILL = 1e-4  # or moves a typical logit's square by less than this.
 
 
 class Existence(enum.IntEnum):
@@ -80,7 +81,8 @@ def is_unpenalised(penalty: Penalty, direction: Theta) -> Bool[Array, ""]:
 def growing_part(step: Theta, theta: Theta, survey: Survey) -> Theta:
     """Separating columns double at each step, while the others settle. A guess, to be checked."""
     size, so_far = largest_by_column(step), largest_by_column(theta)
-    return jnp.where((size > so_far / 16) & (size * size * survey.squares > 1e-4), step, 0)
+    grows = (size > so_far / _GROWING) & (size * size * survey.squares > _STILL)
+    return jnp.where(grows, step, 0)
 
 
 def raised_and_lowered(
@@ -92,12 +94,10 @@ def raised_and_lowered(
     """
     least, most = objective.loss.log_loss.extreme_margins(change, rows.y, rows.offset)
     terms, limits = jnp.sqrt(squares.reshape(-1, len(least)).max(0)), tolerances(squares.dtype)
-    slight, rounding = limits.cancellation * terms, _ROUNDINGS * limits.eps * terms
-    # Nearly collinear columns cancel to little more than their rounding. So a fall must also be
-    # small, and a rise large, beside the barrier's own unit, unless no float could show it.
-    rise = jnp.maximum(8 * slight, _LEAST_RISE)
-    fall = jnp.maximum(jnp.minimum(slight, _MOST_FALL), rounding)
-    raised, lowered = most > rise, ~(least >= -fall)
+    # Nearly collinear columns cancel to little more than their rounding. So a rise must also be
+    # large beside the barrier's own unit.
+    raised = most > _LEAST_RISE * jnp.maximum(limits.cancellation * terms, 1)
+    lowered = ~(least >= -limits.unchanged_margin * terms)
     return raised & (rows.weight > 0), lowered & (rows.weight > 0)
 
 
