@@ -42,7 +42,7 @@ class Tolerances(NamedTuple):
             hundreds of roundings, since the vector in it comes from a linear solve.
         unchanged_margin: the share of its terms by which a margin may fall along a direction that
             separates. A change of that share in the data would undo the fall. In float32 it is
-            eight roundings, and a code of 999999 among small numbers leaves an overlap of twenty.
+            four roundings, and a code of 999999 among small numbers leaves an overlap of twenty.
         eigenvalue_floor: the rounding in the eigenvalues of a summed Gram matrix: about 8 eps in
             float32, and 50 in float64.
         exact_dependence: the curvature below which a combination of columns is taken as exactly
@@ -86,7 +86,7 @@ _FLOAT32 = Tolerances(
     largest_outlier=1e10,
     negligible_loss=1e-16,
     cancellation=3e-5,
-    unchanged_margin=1e-6,
+    unchanged_margin=2.0**-21,
     eigenvalue_floor=1e-6,
     exact_dependence=1e-10,
     slight_share=3e-4,
