@@ -37,6 +37,7 @@ _REACH = 10  # The longest move, in units of the largest coefficient.
 _DAMPING_FACTOR, _MOST_DAMPING = 10, 1e-2  # Up and down, as in Marquardt (1963).
 _MOST_CANCELLATION = 10  # The last solve's decrement, over the whole step's energy.
 _VANISHED, _MOST_BISECTIONS = 10, 40  # A line search ends once the slope is this much smaller.
+_CONCEDED = 2e-4  # Of the default tolerance for each solve, and so a tenth of it after the most.
 
 
 class _State(NamedTuple):
@@ -240,7 +241,8 @@ class _Search:
     def _allowed(self, theta: Theta, energy: Array, solves: Array) -> Float[Array, ""]:
         """What is left counts toward the gap, so a search that meets only rounding may give way."""
         rounding = (4 * self.eps) ** 2 * (self.curvature * theta * theta).sum()
-        return self.tolerance(energy) + rounding + self.eps / 1200 * self.point.size * (4 + solves)
+        conceded = _CONCEDED * tolerances(theta.dtype).default_tol * self.point.size * (4 + solves)
+        return self.tolerance(energy) + rounding + conceded
 
 
 def _first_zero(
