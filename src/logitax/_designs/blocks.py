@@ -19,7 +19,8 @@ from .._core.transforms import pair
 
 MOST_ROWS_IN_A_SUM = 4096  # Float32 products over more lose digits.
 _CHUNK = 32  # Terms that a long sum adds in sequence.
-_CACHED_ENTRIES = 200_000  # Of a block on a CPU, where a core has about 1 MiB of its own.
+# Of a block on a CPU. With more it leaves the cache, with fewer a core idles.
+_CACHED_ENTRIES = 400_000
 _LAUNCHED_ENTRIES = 2**23  # Of one elsewhere, where each kernel's launch is dear.
 _MOST_JOINED = 2**14  # Numbers in a sum that travels in one vector with the others.
 _MOST_LAUNCHED_ROWS = 2**16

@@ -123,8 +123,11 @@ class Softmax(LogLoss):
         return self.probabilities(z)
 
     def contrast(self, curvature: Logits, y: Labels, dz: Array) -> Array:
-        apart = unfused if dz.ndim > 2 else lambda x: x  # Only a stack repays it.
-        return apart(dz - apart(sum_over(self._anchor(curvature, y) * dz, -2))[..., None, :])
+        anchor = self._anchor(curvature, y)
+        if dz.ndim == 2:
+            return dz - sum_over(anchor * dz, 0)
+        # Fused, the anchor would be worked out again for each of the stack.
+        return unfused(dz - unfused(sum_over(unfused(anchor, least=0) * dz, -2))[..., None, :])
 
     def curve(self, curvature: Logits, y: Labels, dz: Logits) -> Logits:
         product = curvature * self.contrast(curvature, y, dz)

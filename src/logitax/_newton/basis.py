@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.tolerances import tolerances
-from .._core.transforms import combine, contract, identity, pair, totals
+from .._core.transforms import combine, contract, identity, pair, totals, unfused
 from .._designs import Block, square
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta
@@ -104,6 +104,8 @@ def step_in_basis(
         changes = loss.contrast(curvature, rows.y, block.times(in_logits))
         # A row matters as far as it has curvature or slope.
         force, mass = rows.weight * residual, rows.weight * (variance + jnp.abs(residual))
+        if loss.shape:  # Flattened below, where they would not be vectorised.
+            force, mass = unfused(force, least=0), unfused(mass, least=0)
         gram = loss_matrix(loss, rows.weight, curvature, changes)
         slope = contract("qn,n->q", changes.reshape(q, -1), force.ravel())
         size = contract("qn,n->q", square(changes.reshape(q, -1)), mass.ravel())
