@@ -10,5 +10,5 @@ from .options import Options
 from .progress import ProgressBar
 from .solver import Solver
 from .solvers import BFGS, LBFGS, Newton, as_solver
-from .state import State, begin, set_out
+from .state import Phase, State, begin, set_out
 from .stopping import EarlyStopping, HeldOut, Plateau

@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool
 from ..._core.exact import about
 from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.results import ConvergenceWarning
-from ..._core.stages import constant, run, stage
-from ..._core.transforms import Static, T, is_outside_any_trace, is_traced
+from ..._core.stages import constant, may_be, run, stage
+from ..._core.transforms import Static, T, is_outside_any_trace, is_traced, select
 from ..._core.warn import warn
 from ..._designs import Choices, Frame
-from ..._engine import Newton, Options, State, as_solver, minimise, set_out
+from ..._engine import Newton, Options, Phase, State, as_solver, minimise, set_out
 from ..._input import (
     OBJECTIVE,
     check_keywords,
@@ -28,7 +28,7 @@ from ..._input import (
     problem_for,
 )
 from ..._likelihoods import Likelihood
-from ..._newton import Existence
+from ..._newton import Existence, penalty_bound
 from ..._objective import (
     Form,
     Objective,
@@ -176,10 +176,21 @@ def _answer(
     problem = padded if narrow is None else with_units(narrow, None)
     prepared, survey = prepare(padded, choose_form(padded, None, False))
     objective, start = set_out(constant(padded), prepared, survey, init, options)
+    is_binary = objective.is_standard and not objective.loss.by_class  # As the bound needs.
+    if is_binary and may_be(start.existence, Existence.ATTAINED):
+        start = _prove_by_ridge(objective, survey, start)
     end = minimise(objective, survey, options, start)
     found = _read(objective, survey, init, *end, Static(problem.X.shape[1]))
     fitted = Fitted(problem, model, objective.loss, objective.form, *found)
     return question.value(fitted, *others)
+
+
+@stage
+def _prove_by_ridge(objective: Objective, survey: Survey, s: State) -> State:
+    """What spared the fit its Newton step spares this one too."""
+    decrement = 2 * penalty_bound(objective, survey, s.point)[0]
+    is_proven = (s.existence == Existence.ATTAINED.value) & (decrement <= _STATIONARY * s.point.size)
+    return select(is_proven, s._replace(phase=jnp.int32(Phase.DONE.value), estimate=decrement), s)
 
 
 @stage
