@@ -209,12 +209,16 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def pad_last(array: Any, size: int, mode: Any = "constant") -> Any:
-    """Zeros after the last axis, if there is one. On the host if it can, to compile nothing."""
+def pad_last(array: Any, size: int, fill: Any = 0) -> Any:
+    """`fill` after the last axis, if there is one. On the host if it can, to compile nothing."""
     if not array.ndim or array.shape[-1] == size:
         return array
-    widths = [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])]
-    return (jnp if is_traced(array) else np).pad(array, widths, mode)
+    if is_traced(array):
+        widths = [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])]
+        return jnp.pad(array, widths, constant_values=fill)
+    padded = np.full((*array.shape[:-1], size), fill, array.dtype)
+    padded[..., : array.shape[-1]] = array
+    return padded
 
 
 def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -109,7 +109,7 @@ class DenseMatrix(ByRows):
     def padded(self, n: int, d: int, bucket: Callable[[int], int]) -> "DenseMatrix":
         values = aligned_zeros((n, d), self.dtype)
         values[: self.shape[0], : self.shape[1]] = self.values
-        return DenseMatrix(values)
+        return self.replace(values=values)
 
     def public(self) -> Any:
         return self.values

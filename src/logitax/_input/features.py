@@ -24,6 +24,8 @@ _CONSTANT = 1e-13  # A relative range that is itself the rounding of float64.
 
 def as_features(X: Any, name: str = "X", dtype: DTypeLike | None = None) -> Features:
     """Dense or sparse features in their own precision, float32 at least."""
+    if isinstance(X, Features) and (dtype is None or dtype == X.dtype):  # Read already.
+        return X
     X = X._features() if isinstance(X, Table) else unwrap_table(X, name)
     X = ChoiceMatrix(X.features) if isinstance(X, Choices) else X
     if isinstance(X, Entries):

@@ -74,17 +74,21 @@ def pad_problem(problem: Problem, *, keep_columns: bool = False) -> Problem:
     cells += rows * (columns - d) * size.is_dense
     lanes = max(map(count_lanes, jax.tree.leaves((problem.penalty, problem.terms))))
     if is_small := cells <= _SMALL and lanes * rows * k <= 4 * _SMALL:
-        X = problem.X.replace(values=problem.X.values.astype(widest(problem.X.dtype)))
+        X = problem.X.replace(values=np.asarray(problem.X.values, widest(problem.X.dtype)))
         X = X.padded(rows, columns, functools.partial(_coarse, least=_LEAST_ENTRIES))
     else:
         X = problem.X.padded(_fine(n), d, _fine)
     (rows, columns), weight = X.shape, problem.sample_weight
+
+    def like_last_row(leaf: Any) -> Any:
+        return pad_last(leaf, rows, np.asarray(leaf)[..., -1:])
+
     return problem.replace(
         X=X,
         y=pad_last(problem.y, rows),
         sample_weight=pad_last(np.ones(n, problem.dtype) if weight is None else weight, rows),
         offset=None if problem.offset is None else pad_last(problem.offset, rows),
-        row_data=jax.tree.map(lambda leaf: pad_last(leaf, rows, "edge"), problem.row_data),
+        row_data=jax.tree.map(like_last_row, problem.row_data),
         penalty=jax.tree.map(lambda strength: pad_last(strength, columns), problem.penalty),
         n_features=np.int32(d) if is_small else None,
     )
@@ -137,7 +141,8 @@ def _may_pad(X: Features, *others: Any) -> bool:
 
     if not all(map(is_on_host, jax.tree.leaves((X, others)))) or not is_outside_any_trace(()):
         return False
-    return X.size().entries <= (_MOST_DENSE if X.size().has_gram else _MOST_SPARSE)
+    size = X.size()
+    return size.entries <= (_MOST_DENSE if size.has_gram else _MOST_SPARSE)
 
 
 def _coarse(size: int, least: int, factor: int = 2) -> int:
