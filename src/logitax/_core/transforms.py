@@ -269,7 +269,7 @@ def while_loop(keep_going: Callable[[T], Any], body: Callable[[T], T], start: T,
     axes, (leaves, structure) = _varying_axes(start, reads), jax.tree.flatten(start)
     leaves = [jnp.asarray(leaf) for leaf in leaves]
     # A state that several loops share is packed alike in each, so that none has to repack it.
-    shared = start if type(start) is tuple else ()
+    shared = start if isinstance(start, tuple) else ()
     owners = [
         j * hasattr(part, "_fields")
         for j, part in enumerate(shared, 1)
