@@ -28,6 +28,7 @@ from .tables import (
     check_indexes,
     column_names,
     columns_of,
+    listed,
     read_column,
     read_table,
 )

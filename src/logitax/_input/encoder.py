@@ -15,9 +15,7 @@ from .._core.arrays import as_flag, as_numbers, take_rows
 from .._core.transforms import is_traced
 from .._designs import CodedMatrix, DenseMatrix, Features, Span
 from .factors import check_text, factorise, kind_of, renumber
-from .tables import column_names, read_table
-
-_MOST_LISTED = 5  # Columns in a message.
+from .tables import column_names, listed, read_table
 
 
 class Encoder:
@@ -274,12 +272,11 @@ def _find(frame: Any, names: Iterable[str]) -> None:
     """Raise unless the frame has one column of each name."""
     labels: Any = column_names(frame)
     counts, names = collections.Counter(labels), list(names)
-    if missing := [name for name in names if name not in counts]:
-        listed, more = ", ".join(map(repr, missing[:_MOST_LISTED])), len(missing) - _MOST_LISTED
-        listed += f" and {more} more" * (more > 0)
+    if missing := [repr(name) for name in names if name not in counts]:
         raise ValueError(
-            f"The frame lacks the column{'s' * (len(missing) > 1)} {listed}. Columns are matched "
-            "by name, so add or rename them. If they are dummies, fit the categories themselves."
+            f"The frame lacks the column{'s' * (len(missing) > 1)} {listed(missing)}. Columns are "
+            "matched by name, so add or rename them. If they are dummies, fit the categories "
+            "themselves."
         )
     for name in (name for name in names if counts[name] > 1):
         raise ValueError(

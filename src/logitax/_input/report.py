@@ -11,9 +11,7 @@ from .._engine import HeldOut
 from .._objective import OWN_LOSS
 from .arguments import Call
 from .diagnosis import explain_invalid, explain_negative
-from .tables import Names, describe_column
-
-_MOST_NAMED = 5
+from .tables import Names, describe_column, listed
 
 
 def report(call: Call, status: Any, separating: Any = None) -> None:
@@ -70,9 +68,8 @@ def describe_separation(separating: Any, d: int, names: Names) -> str:
     parts = parts.reshape(-1, d)
     parts = parts[parts.any(1).argmax()]
     columns = np.argsort(-parts, kind="stable")[: np.count_nonzero(parts >= parts.max() / 10)]
-    listed = ", ".join(describe_column(column, names) for column in columns[:_MOST_NAMED])
-    more = f" and {len(columns) - _MOST_NAMED} more" if len(columns) > _MOST_NAMED else ""
-    return f" The separation lies mainly in column{'s' * (len(columns) > 1)} {listed}{more}."
+    described = listed([describe_column(column, names) for column in columns])
+    return f" The separation lies mainly in column{'s' * (len(columns) > 1)} {described}."
 
 
 def _explain(call: Call) -> str | None:

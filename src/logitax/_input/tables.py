@@ -14,6 +14,7 @@ from .._core.arrays import expose_missing, is_missing, not_numbers, read_numbers
 Names = tuple[Any, ...] | None  # Of a table's columns.
 
 _WORDS_PER_ENTRY = 9  # What a fit stores for an entry of a sparse matrix; a dense cell takes one.
+_MOST_LISTED = 8  # Names in a sentence.
 
 
 class Entries(NamedTuple):
@@ -46,6 +47,11 @@ def as_feature_names(given: Iterable[Any] | None, d: int) -> tuple[str, ...]:
     if len(names) != d:
         raise ValueError(f"`feature_names` has {len(names)} names for {d} features.")
     return names
+
+
+def listed(names: Any) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
 
 
 def describe_column(position: Any, names: Names) -> str:

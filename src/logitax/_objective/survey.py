@@ -24,6 +24,7 @@ from .problem import Problem
 
 _LEAST_EIGENVALUE = 1e-5  # A sample's smaller ones would make a preconditioner magnify rounding.
 _LEAST_VARIANCE = 1e-4  # Of a sampled column's mean square. Less than this may be rounding.
+_CONSTANT = 1e-6  # A variance this small beside the mean square is rounding.
 
 
 class Correlation(NamedTuple):
@@ -79,6 +80,12 @@ class Survey(NamedTuple):
     lacks_class: Bool[Array, ""]
     has_one_class: Bool[Array, ""]
     masks: Bool[Array, ""]
+
+    @property
+    def variances(self) -> Float[Array, " p"]:
+        """Zero for a column that is constant within rounding."""
+        variances = self.squares - self.means**2
+        return jnp.where(variances > _CONSTANT * self.squares, variances, 0)
 
     def of_columns(self, columns: Any) -> "Survey":
         def take(values: Any) -> Any:

@@ -171,9 +171,8 @@ def _ridge_range(variance: Array, factor: Array) -> tuple[Array, Array]:
 
 def _variances(objective: Objective, survey: Survey, factor: Array, scale: Array) -> Array:
     """Of the solver's columns times `scale`; zero if unpenalised or constant within rounding."""
-    variance = survey.squares - (survey.means**2 if objective.has_free_bias else 0)
-    counted = (factor > 0) & (variance > _ROUNDING * survey.squares)
-    return jnp.where(counted, variance * scale**2, 0)
+    variances = survey.variances if objective.has_free_bias else survey.squares
+    return jnp.where(factor > 0, variances * scale**2, 0)
 
 
 def _gradient_at_zero(

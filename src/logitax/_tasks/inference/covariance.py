@@ -33,8 +33,6 @@ from .information import (
 from .levels import factor_to_eliminate
 from .sandwich import Meat, Units
 
-_CONSTANT = 1e-6  # A variance this small beside the mean square is rounding.
-
 
 def covariance(
     model: Model,
@@ -250,8 +248,7 @@ def _estimate(fitted: Fitted, method: _Method, rank: Array) -> Inference:
         matrix = jnp.where(unknown | unknown[:, None], jnp.nan, (matrix + matrix.T) / 2)
 
     fixed = lax.stop_gradient(objective)
-    spread = survey.squares - survey.means**2
-    is_constant = (spread <= _CONSTANT * survey.squares) & ~fixed.is_free_bias
+    is_constant = (survey.variances == 0) & ~fixed.is_free_bias
     is_constant &= (survey.means != 0) | (fixed.design.frame.center != 0)
     penalised = ~idle_shifts(fixed, lax.stop_gradient(theta))
     loss = fitted.objective().mean_loss(theta)

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from ..._core.results import pick_lanes
 from ..._core.transforms import is_traced
+from ..._input import listed
 from .quantiles import normal_quantile
 
 _MOST_PRINTED = 1000  # Rows.
@@ -25,7 +26,6 @@ _HEADINGS = dict(
     odds_ratio=("odds ratio", "{:#.4g}"),
 )
 _PRINTED_ENDS = 20  # Of a longer table, at its head and at its foot.
-_MOST_LISTED = 8  # Names in a sentence.
 
 
 class Row(NamedTuple):
@@ -156,8 +156,3 @@ def row_names(table: Estimates) -> list[str]:
 
 def format_p_value(value: Any) -> str:
     return "<1e-30" if value < 1e-30 else f"{value:.3g}"  # Float32 underflows soon after.
-
-
-def listed(names: Any) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

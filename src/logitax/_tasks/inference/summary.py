@@ -14,9 +14,9 @@ from ..._core.results import ConvergenceWarning
 from ..._core.stages import run, stage
 from ..._core.transforms import Static, is_traced
 from ..._core.warn import warn
-from ..._input import as_feature_names, names_of
+from ..._input import as_feature_names, listed, names_of
 from .covariance import Inference, infer
-from .estimates import Estimates, listed, row_names, tested
+from .estimates import Estimates, row_names, tested
 from .factor import Factor
 from .fitted import NOT_AT_OPTIMUM
 from .levels import MANY_LEVELS

@@ -14,8 +14,9 @@ from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.stages import run
 from ..._core.transforms import is_traced
 from ..._core.whitening import inverse_near, whiten
+from ..._input import listed
 from ..._newton import check_matrix_size
-from .estimates import format_p_value, listed
+from .estimates import format_p_value
 from .factor import Factor, Spread, spread_of_combinations
 from .fitted import combine, matmul
 from .given import LOST_IN_ROUNDING, Given, as_factor, read_covariance, weight_names
