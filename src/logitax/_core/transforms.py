@@ -109,6 +109,11 @@ def identity(size: int) -> Any:
     return (np if size <= _LARGEST_CONSTANT else jnp).eye(size, dtype=bool)
 
 
+def diagonal_of(matrix: Float[Array, "p p"]) -> Float[Array, " p"]:
+    """As a slice, which fuses. `jnp.diagonal` is a gather."""
+    return matrix.ravel()[:: len(matrix) + 1]
+
+
 def in_turn(tree: T, carry: Any) -> T:
     """`tree`, hidden from XLA as if it changed with a loop's `carry`.
 

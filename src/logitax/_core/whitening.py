@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .tolerances import tolerances
-from .transforms import contract, eigh, while_loop
+from .transforms import contract, diagonal_of, eigh, while_loop
 
 Matrix = Float[Array, "p p"]
 
@@ -53,8 +53,8 @@ def whiten(
         basis, spectrum, found, logs, count = state
         stretch = lax.rsqrt(jnp.maximum(spectrum, limits.eigenvalue_floor))
         gram = gram_in(basis * stretch)
-        is_measured = (count == 0) & (sizes is None) & (jnp.diagonal(gram) > 0)
-        norms = jnp.where(is_measured, jnp.sqrt(jnp.diagonal(gram)), 1)
+        is_measured = (count == 0) & (sizes is None) & (diagonal_of(gram) > 0)
+        norms = jnp.where(is_measured, jnp.sqrt(diagonal_of(gram)), 1)
         spectrum, vectors = eigh(gram / norms / norms[:, None])
         basis = contract("pa,ab->pb", basis * stretch / norms, vectors)
         return _Pass(basis, spectrum, found * norms, logs + jnp.log(stretch), count + 1)

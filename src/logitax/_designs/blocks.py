@@ -51,98 +51,108 @@ def by_blocks(
     )
 
 
+class _Blocks:
+    """Blocks of equal size. The last ends at the last row, so it overlaps the one before it."""
+
+    def __init__(self, n: int, most_rows: int, sample: Sample | None):
+        self.n, self.sample, self.count = n, sample, math.ceil(n / most_rows)
+        self.size = math.ceil(n / self.count)
+        self.overlaps = self.count * self.size > n
+
+    def has_row(self, row: Any) -> Array:
+        if self.sample is None:
+            return row < self.n
+        return jnp.where(self.sample.is_used, row < _length(self.sample.X), row < self.n)
+
+    def features(self, i: Any, X: Any) -> Any:
+        start, sample = i * self.size, self.sample
+        if sample is None:
+            return jax.tree.map(lambda own: self._cut(own, start, 0), X)
+
+        def either(own: Array, spaced: Array) -> Array:
+            """The side that is not wanted reads its first block, which is in cache."""
+            own = self._cut(own, start * ~sample.is_used, 0)
+            return jnp.where(sample.is_used, self._cut(spaced, start * sample.is_used, 0), own)
+
+        return jax.tree.map(either, X, sample.X)
+
+    def part(self, i: Any, per_row: Array) -> Array:
+        """With zeros for the rows that the block before had."""
+        own, sample = self._cut(per_row, i * self.size, -1), self.sample
+        if sample is not None:
+            spaced = lax.slice_in_dim(per_row, 0, None, sample.stride, -1)
+            spaced = self._cut(spaced, i * self.size * sample.is_used, -1)
+            own = jnp.where(sample.is_used, spaced, own)
+        elif not self.overlaps:
+            return own
+        is_new = self.has_row((i + 1) * self.size - 1 - jnp.arange(self.size))
+        return jnp.where(is_new, own, jnp.zeros_like(own))
+
+    def put(self, i: Any, whole: Array, part: Array) -> Array:
+        start = i * self.size
+        if self.overlaps:
+            is_new = jnp.arange(self.size) >= (i + 1) * self.size - self.n
+            part = jnp.where(is_new, part, self._cut(whole, start, -1))
+        return lax.dynamic_update_slice_in_dim(whole, part, start, -1, allow_negative_indices=False)
+
+    def _cut(self, array: Array, start: Any, axis: int) -> Array:
+        # A CPU cannot slice half precision. Unless X seems to change, it would widen it all first.
+        array = array if array.dtype.itemsize != 2 else lax.optimization_barrier((array, start))[0]
+        return lax.dynamic_slice_in_dim(array, start, self.size, axis, allow_negative_indices=False)
+
+
 def _accumulate(
     visit: Any, most_rows: int, X: Any, rows: Any, sample: Sample | None
 ) -> tuple[Any, Any]:
-    n = _length(X)
-    count = math.ceil(n / most_rows)
-    size = math.ceil(n / count)
-    overlap = count * size - n
-
-    def cut(array: Array, start: Any, axis: int) -> Array:
-        # A CPU cannot slice half precision. Unless X seems to change, it would widen it all first.
-        array = array if array.dtype.itemsize != 2 else lax.optimization_barrier((array, start))[0]
-        return lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
-
-    def is_within(row: Any) -> Array:
-        return (
-            row < n
-            if sample is None
-            else jnp.where(sample.is_used, row < _length(sample.X), row < n)
-        )
+    blocks = _Blocks(_length(X), most_rows, sample)
 
     def block(i: Any) -> tuple[Any, Any]:
-        # The last block ends at the last row, so it begins by overlapping the one before it.
-        def part(values: Array) -> Array:
-            own = cut(values, i * size, -1)
-            if sample is not None:
-                spaced = lax.slice_in_dim(values, 0, None, sample.stride, -1)
-                own = jnp.where(sample.is_used, cut(spaced, i * size * sample.is_used, -1), own)
-            elif not overlap:
-                return own
-            is_new = is_within((i + 1) * size - 1 - jnp.arange(size))
-            return jnp.where(is_new, own, jnp.zeros_like(own))
-
-        def of_features(own: Array, spaced: Array | None = None) -> Array:
-            if sample is None or spaced is None:
-                return cut(own, i * size, 0)
-            # The side that is not wanted reads its first block, which is in cache.
-            own, spaced = (
-                cut(own, i * size * ~sample.is_used, 0),
-                cut(spaced, i * size * sample.is_used, 0),
-            )
-            return jnp.where(sample.is_used, spaced, own)
-
-        spaced = () if sample is None else (sample.X,)
-        return jax.tree.map(of_features, X, *spaced), jax.tree.map(part, rows)
+        return blocks.features(i, X), jax.tree.map(functools.partial(blocks.part, i), rows)
 
     def add(i: Any, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
         (totals, outputs), (sums, per_row) = carry, visit(*block(i))
-
-        def put(whole: Array, part: Array) -> Array:
-            is_new = jnp.arange(size) >= (i + 1) * size - n
-            part = jnp.where(is_new, part, cut(whole, i * size, -1)) if overlap else part
-            return lax.dynamic_update_slice_in_dim(
-                whole, part, i * size, -1, allow_negative_indices=False
-            )
-
-        totals = list(map(_add_compensated, totals, packed(jax.tree.leaves(sums))))
-        return totals, jax.tree.map(put, outputs, per_row)
-
-    def packed(leaves: list[Array]) -> list[Array]:
-        """Each array that a loop carries costs two kernels, but joining a large one is slow."""
-        small = [leaf.ravel() for leaf in leaves if leaf.size <= _MOST_JOINED]
-        large = [leaf for leaf in leaves if leaf.size > _MOST_JOINED]
-        return large + ([jnp.concatenate(small)] if small else [])
+        totals = list(map(_add_compensated, totals, _joined(sums)))
+        return totals, jax.tree.map(functools.partial(blocks.put, i), outputs, per_row)
 
     sums, per_row = types = visit.eval_shape(*block(0))
-    leaves, structure = jax.tree.flatten(sums)
-    zeros = [jnp.zeros((2, *each.shape), each.dtype) for each in jax.eval_shape(packed, leaves)]
-    per_row = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], n), a.dtype), per_row)
-    first = np.int32(0), _like((zeros, per_row), types)
+    zeros = [jnp.zeros((2, *each.shape), each.dtype) for each in jax.eval_shape(_joined, sums)]
+    per_row = jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], blocks.n), a.dtype), per_row)
+    start = _like((zeros, per_row), types)
     if sample is None:  # A loop of a known length has a derivative in reverse mode.
-        totals, per_row = lax.fori_loop(first[0], np.int32(count), add, first[1])
+        totals, per_row = lax.fori_loop(np.int32(0), np.int32(blocks.count), add, start)
     else:
         _, (totals, per_row) = lax.while_loop(
-            lambda carry: is_within(carry[0] * size),
+            lambda carry: blocks.has_row(carry[0] * blocks.size),
             lambda carry: (carry[0] + 1, add(*carry)),
-            first,
+            (np.int32(0), start),
         )
-    parts, large, start = [], iter(totals), 0
+    return _parted(totals, sums), per_row
+
+
+def _joined(sums: Any) -> list[Array]:
+    """Each array that a loop carries costs two kernels, but joining a large one is slow."""
+    leaves = jax.tree.leaves(sums)
+    small = [leaf.ravel() for leaf in leaves if leaf.size <= _MOST_JOINED]
+    large = [leaf for leaf in leaves if leaf.size > _MOST_JOINED]
+    return large + ([jnp.concatenate(small)] if small else [])
+
+
+def _parted(totals: list[Array], like: Any) -> Any:
+    """Undo `_joined`, on compensated sums."""
+    (leaves, structure), parts, large, start = jax.tree.flatten(like), [], iter(totals), 0
     for leaf in leaves:
         if leaf.size > _MOST_JOINED:
             parts.append(next(large)[0])
         else:
             parts.append(totals[-1][0, start : (start := start + leaf.size)].reshape(leaf.shape))
-    return structure.unflatten(parts), per_row
+    return structure.unflatten(parts)
 
 
 def long_sum(terms: Array) -> Array:
     """Over the last axis, in chunks. Some versions of XLA's own sum add in sequence, and drift."""
     window = (1,) * (terms.ndim - 1) + (_CHUNK,)
-    return lax.reduce_window(terms, np.zeros((), terms.dtype), lax.add, window, window, "SAME").sum(
-        -1
-    )
+    chunks = lax.reduce_window(terms, np.zeros((), terms.dtype), lax.add, window, window, "SAME")
+    return chunks.sum(-1)
 
 
 def _length(X: Any) -> int:

@@ -21,9 +21,9 @@ from .._objective import Form, Objective, Point, Rows, Survey
 from .._penalties import Penalty, Scalar, Theta
 from .loop import iterate, trials
 from .options import Options
+from .phases import Loop
 from .progress import ProgressBar
 from .state import Examiner, Phase, State, begin
-from .turns import Loop
 
 _MOST_INNER_STEPS = 300
 _MOST_SETS = 50

@@ -20,9 +20,11 @@ from .._core.stages import is_staged, may_be, repeat_until, stage
 from .._core.transforms import count_lanes, in_turn, max_over_lanes, while_loop
 from .._newton import exact_penalty_bound
 from .._objective import Objective, Survey
+from .examination import examination
 from .options import Options
+from .phases import Loop
 from .state import Examiner, Phase, State
-from .turns import Loop
+from .trial import trial
 
 _WORK_BETWEEN_PAUSES = 2e9  # Multiplications: about a second, after which Ctrl-C is heard.
 _TRIALS_IN_AN_EXAMINATION = 100  # By their cost, roughly.
@@ -111,7 +113,7 @@ def trials(
 
     def turn(c: _Carry) -> _Carry:
         loop = Loop.within(objective, survey, options, c.state.point.theta)
-        return c.after(1, loop.trial(c.state))
+        return c.after(1, trial(loop, c.state))
 
     return while_loop(is_due, turn, _Carry(s, None, allowance)).state
 
@@ -150,7 +152,7 @@ def _examinations(
         point, pending = c.state.point, c.state.pending
         loop = Loop.within(objective, survey, options, pending)
         s = c.state._replace(point=point._replace(theta=in_turn(point.theta, pending)))
-        s, examiner = loop.examination(s, c.examiner, is_due(c))
+        s, examiner = examination(loop, s, c.examiner, is_due(c))
         s = s if options.early_stopping else s._replace(point=point)
         return c.after(_TRIALS_IN_AN_EXAMINATION, s, examiner)
 

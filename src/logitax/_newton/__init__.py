@@ -4,7 +4,7 @@ CONVERGED needs two facts: a bound on the gap to the infimum, and that the infim
 docs/mathematics.md derives each test.
 """
 
-from .examine import Examination, Inquiry, examine
+from .examine import Examination, examine
 from .face import Face
 from .gap import exact_penalty_bound, penalty_bound, rounding_gap
 from .hessian import (
@@ -18,3 +18,4 @@ from .hessian import (
 from .own_objective import decide_existence, is_local_minimum
 from .preconditioner import assuming_even_curvature
 from .separation import MOST_SEARCH_STEPS, Existence, known_existence, may_separate
+from .step import Inquiry

@@ -7,7 +7,7 @@ makes Cholesky QR stable (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.tolerances import tolerances
-from .._core.transforms import combine, contract, identity, pair, totals, unfused
+from .._core.transforms import combine, contract, diagonal_of, identity, pair, totals, unfused
 from .._designs import Block, square
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta
@@ -23,6 +23,7 @@ from .hessian import loss_matrix, penalty_in
 from .linear import inverse_cholesky
 
 Basis = Float[Array, "q *shape"]
+PerVector = Float[Array, " q"]
 
 _NULL = 3  # A combination that cancels to this many roundings of its terms counts as zero.
 _DOUBTFUL = 30  # Below this many, a gradient that may be rounding would make an enormous step.
@@ -54,6 +55,51 @@ class BasisStep(NamedTuple):
     removable: Float[Array, ""]
     basis: Basis
     failed: Bool[Array, ""]
+
+
+class _Measures(NamedTuple):
+    """What the rows say of each vector. A row's *mass* is its curvature plus its slope's size.
+
+    Attributes:
+        gram: the loss's Hessian in the basis.
+        slope: the loss's.
+        noise: the rounding in that slope.
+        size: the squared change of the logits, summed with the rows' masses.
+        blur: the size that one rounding of each term would make alone.
+        length: the squared norm.
+        moves: positive if any logit has a term from it.
+        columns: for each coefficient, the size of a unit step in it.
+    """
+
+    gram: Float[Array, "q q"]
+    slope: PerVector
+    noise: PerVector
+    size: PerVector
+    blur: PerVector
+    length: PerVector
+    moves: PerVector
+    columns: Float[Array, " coefficients"]
+
+    @property
+    def is_real(self) -> Bool[Array, " q"]:
+        """False for an exact dependence between columns."""
+        return self.size > _NULL**2 * self.blur
+
+
+class _Model(NamedTuple):
+    """The objective's quadratic model in the basis, less what can only be rounding.
+
+    Attributes:
+        slack: the part of the loss's slope that was taken for rounding.
+        is_linked: whether the loss's curvature couples a vector with the others.
+        masses: the `columns` of `_Measures`, with a floor.
+    """
+
+    matrix: Float[Array, "q q"]
+    slope: PerVector
+    slack: PerVector
+    is_linked: Bool[Array, " q"]
+    masses: Float[Array, " coefficients"]
 
 
 def first_basis(objective: Objective, theta: Theta) -> Basis:
@@ -94,15 +140,69 @@ def step_in_basis(
     sampled: Bool[Array, ""] | None,
 ) -> BasisStep:
     """If it is `sampled`, the sample's curvature stands in for that of all rows."""
-    loss, penalty, theta = objective.loss, objective.penalty, point.theta
-    q, limits = len(basis), tolerances(theta.dtype)
+    theta, q, limits = point.theta, len(basis), tolerances(point.theta.dtype)
+    measures = _measure(objective, survey, point, basis, sampled)
+    matrix, slope, slack, is_linked, masses = _model(objective, survey, theta, basis, measures)
+    is_real = measures.is_real
 
+    # Factorise, with each vector scaled to a curvature of one.
+    own, size = diagonal_of(matrix), jnp.where(is_real, measures.size, 0)
+    least = jnp.maximum(_LEAST_CURVATURE * size, (_LEAST_CURVATURE * slope) ** 2)
+    diagonal = jnp.maximum(own, least) if objective.is_convex else jnp.abs(own) + size + least
+    is_held_back = (own < least) & (slope != 0) & objective.is_convex
+    is_used = diagonal > 1e3 * jnp.finfo(theta.dtype).tiny * measures.length
+    unit = jnp.where(is_used, lax.rsqrt(diagonal), 0)
+    own = 1 if objective.is_convex else jnp.where(is_used, own * unit * unit, 1)
+    inverse = inverse_cholesky(jnp.where(identity(q), own + jitter, matrix * unit * unit[:, None]))
+    failed = jnp.isnan(inverse[-1, -1])
+    inverse = jnp.where(failed, identity(q).astype(theta.dtype), inverse)
+
+    # In the new basis, see which directions the factor has resolved.
+    vectors = contract("ab,bp->ap", inverse * jnp.where(is_used, unit, 1), basis.reshape(q, -1))
+    in_logits = _loss_part(objective, vectors.reshape(basis.shape)).reshape(q, -1)
+    parts = inverse * unit * slope, inverse * inverse, in_logits * in_logits * measures.columns
+    half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
+    is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
+    # A vector that cancels far and is still changing may be a dependence, and gets no step.
+    most = jnp.where(growth < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
+    is_resolved &= ~is_real | (cancellation < most)
+    is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, measures.moves > 0)
+
+    rounding = ((measures.noise + jnp.abs(slack)) * unit) ** 2
+    # Dependences go first. The noisiest go last, so that they are mixed into no other.
+    order, magnified = jnp.argsort(flatness * growth * is_real), rounding * growth
+    growth = jnp.where(is_held_back, jnp.inf, growth - 1)
+    # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
+    is_doubtful = (slack != 0) | (growth > diagonal_of(measures.gram) * unit * unit / 2)
+    # A long step along one dependence moves others a little, whose penalty may be far stronger.
+    removable = jnp.where(is_real, is_doubtful * magnified, half * half)
+    decrement, growth, rounding, removable, flat, skipped = totals(
+        half * half, growth, rounding, removable, is_flat, is_real & ~is_resolved
+    )
+    is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
+    is_exact = jitter * jnp.maximum(growth, _LEAST_GROWTH) < _MOST_JITTER
+    ordered = vectors.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return BasisStep(
+        direction=combine(jnp.where(is_resolved, -half, 0), vectors).reshape(theta.shape),
+        decrement=decrement,
+        resolved=(skipped == 0) & is_exact & ~failed,
+        conditioned=flat == 0,
+        rounding=rounding,
+        removable=removable,
+        basis=ordered.reshape(basis.shape),
+        failed=failed,
+    )
+
+
+def _measure(
+    objective: Objective, survey: Survey, point: Point, basis: Basis, sampled: Any
+) -> _Measures:
+    loss, theta, q, eps = objective.loss, point.theta, len(basis), tolerances(basis.dtype).eps
     contrasts, in_logits = _contrasts(objective, basis), _loss_part(objective, basis)
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
         changes = loss.contrast(curvature, rows.y, block.times(in_logits))
-        # A row matters as far as it has curvature or slope.
         force, mass = rows.weight * residual, rows.weight * (variance + jnp.abs(residual))
         if loss.shape:  # Flattened below, where they would not be vectorised.
             force, mass = unfused(force, least=0), unfused(mass, least=0)
@@ -114,81 +214,42 @@ def step_in_basis(
     design = objective.design.for_width(2 * q * math.prod(loss.shape))  # Plain and weighed.
     gram, slope, size, columns = design.reduce(visit, objective.rows, sampled)
     gram, size, columns = objective.for_all_rows((gram, size, columns), sampled)
-    vectors, of_penalty = basis.reshape(q, -1), penalty.smooth_gradient(theta).ravel()
-    squares, columns = vectors * vectors, columns.reshape(2, -1)
+    vectors, columns = basis.reshape(q, -1), columns.reshape(2, -1)
     in_loss, moves = (each.reshape(q, -1) for each in (in_logits**2, contrasts**2 * survey.squares))
-    of_all_rows = () if sampled is None else (vectors * (point.gradient.ravel() - of_penalty),)
-    terms, noise, length, moves, *of_all_rows = totals(
-        in_loss * columns[0], in_loss * columns[1], squares, moves, *of_all_rows, axis=-1
-    )
-    if sampled is not None:
-        slope = jnp.where(sampled, of_all_rows[0], slope)
-    blur = limits.eps**2 * max(theta.shape[-1] / 32, 1) * terms  # Roundings add up at random.
-    is_real = size > _NULL**2 * blur
+    parts = [in_loss * columns[0], in_loss * columns[1], vectors * vectors, moves]
+    if sampled is not None:  # The slope is that of all rows.
+        parts.append(vectors * (point.gradient - objective.penalty.smooth_gradient(theta)).ravel())
+    terms, noise, length, moves, *of_all_rows = totals(*parts, axis=-1)
+    slope = slope if sampled is None else jnp.where(sampled, of_all_rows[0], slope)
+    blur = eps**2 * max(theta.shape[-1] / 32, 1) * terms  # Roundings add up at random.
+    found = _Measures(gram, slope, noise, size, blur, length, moves, columns[0])
+    return found._replace(noise=found.is_real * eps * jnp.sqrt(noise) / 2)
+
+
+def _model(
+    objective: Objective, survey: Survey, theta: Theta, basis: Basis, measures: _Measures
+) -> _Model:
+    (gram, slope, noise, size, blur, length, _, columns), is_real = measures, measures.is_real
+    penalty, q, limits = objective.penalty, len(basis), tolerances(theta.dtype)
+    vectors, of_penalty = basis.reshape(q, -1), penalty.smooth_gradient(theta).ravel()
 
     # Along an exact dependence only the penalty has a slope. Penalties differ by many decades
     # between columns, so the rounding in a strong one's entry would swamp a weak one.
-    is_entry = is_real[:, None] | (squares > limits.slight_share**2 * length[:, None])
+    is_entry = is_real[:, None] | (vectors * vectors > limits.slight_share**2 * length[:, None])
     is_entry |= penalty.reaches_bias or not penalty.is_diagonal  # Linked weights need them all.
-    noise = is_real * limits.eps * jnp.sqrt(noise) / 2
     slack = jnp.where(size < _DOUBTFUL**2 * blur, 4 * noise, 0)
     slack = jnp.clip(slope, -slack, slack)
     penalised = jnp.where(is_entry, vectors, 0)
     slope = is_real * (slope - slack) + totals(penalised * of_penalty, axis=-1)[0]
 
     # Where all of a column's rows have faded, a step along it is rounding even if nothing cancels.
-    masses = columns[0] + jnp.broadcast_to(survey.squares, theta.shape).ravel() / _FADED
+    masses = columns + jnp.broadcast_to(survey.squares, theta.shape).ravel() / _FADED
     # A ridge far below rounding takes the exact dependences out of the other vectors, whose terms
     # would otherwise cancel for no purpose.
     ridge = limits.eps**3 * masses.reshape(theta.shape)
     # A dependence is long and goes first. Where the rows' curvatures have changed, its rounding may
     # pass for a direction, which would lend that length to all the others. It sits one turn out.
-    of_loss = gram.ravel()[:: q + 1]
-    is_linked = is_real & ~((of_loss > _SOARED) & (size < _ROUGH**2 * blur))
+    is_linked = is_real & ~((diagonal_of(gram) > _SOARED) & (size < _ROUGH**2 * blur))
     matrix = jnp.where((is_linked & is_linked[:, None]) | (identity(q) & is_real), gram, 0)
     matrix += penalty_in(objective, theta, penalised.reshape(basis.shape), ridge)
-    own, size = matrix.ravel()[:: q + 1], jnp.where(is_real, size, 0)
-    least = jnp.maximum(_LEAST_CURVATURE * size, (_LEAST_CURVATURE * slope) ** 2)
-    diagonal = jnp.maximum(own, least) if objective.is_convex else jnp.abs(own) + size + least
-    is_held_back = (own < least) & (slope != 0) & objective.is_convex
-    is_used = diagonal > 1e3 * jnp.finfo(theta.dtype).tiny * length
-    unit = jnp.where(is_used, lax.rsqrt(diagonal), 0)
-    own = 1 if objective.is_convex else jnp.where(is_used, own * unit * unit, 1)
-    inverse = inverse_cholesky(jnp.where(identity(q), own + jitter, matrix * unit * unit[:, None]))
-    failed = jnp.isnan(inverse[-1, -1])
-    inverse = jnp.where(failed, identity(q).astype(theta.dtype), inverse)
-
-    vectors = contract("ab,bp->ap", inverse * jnp.where(is_used, unit, 1), vectors)
-    in_logits = _loss_part(objective, vectors.reshape(basis.shape)).reshape(q, -1)
-    parts = inverse * unit * slope, inverse * inverse, in_logits * in_logits * columns[0]
-    half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
-    is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
-    # A vector that cancels far and is still changing may be a dependence, and gets no step.
-    most = jnp.where(growth < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
-    is_resolved &= ~is_real | (cancellation < most)
-    is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, moves > 0)
-    rounding = ((noise + jnp.abs(slack)) * unit) ** 2
-    # Dependences go first. The noisiest go last, so that they are mixed into no other.
-    order, magnified = jnp.argsort(flatness * growth * is_real), rounding * growth
-    growth = jnp.where(is_held_back, jnp.inf, growth - 1)
-    # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
-    is_doubtful = (slack != 0) | (growth > of_loss * unit * unit / 2)
-    # A long step along one dependence moves others a little, whose penalty may be far stronger.
-    removable = jnp.where(is_real, is_doubtful * magnified, half * half)
-    decrement, growth, rounding, removable, flat, skipped = totals(
-        half * half, growth, rounding, removable, is_flat, is_real & ~is_resolved
-    )
-    is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
-    is_exact = jitter * jnp.maximum(growth, _LEAST_GROWTH) < _MOST_JITTER
-    return BasisStep(
-        direction=combine(jnp.where(is_resolved, -half, 0), vectors).reshape(theta.shape),
-        decrement=decrement,
-        resolved=(skipped == 0) & is_exact & ~failed,
-        conditioned=flat == 0,
-        rounding=rounding,
-        removable=removable,
-        basis=vectors.at[order]
-        .get(mode="promise_in_bounds", wrap_negative_indices=False)
-        .reshape(basis.shape),
-        failed=failed,
-    )
+    return _Model(matrix, slope, slack, is_linked, masses)

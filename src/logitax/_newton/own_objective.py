@@ -17,11 +17,12 @@ from .._core.transforms import first_of, while_loop
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Penalty, Theta
-from .examine import Inquiry, examine
+from .examine import examine
 from .face import Face
 from .hessian import hessian_at
 from .linear import conjugate_gradients
 from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_and_lowered
+from .step import Inquiry
 
 _FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
 _MOST_PROBED = 4096  # Coefficients, each of which takes four projections.

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from .._core.exact import add_to_last
 from .._core.stages import constant, stage
 from .._core.tolerances import tolerances
-from .._core.transforms import AxisName, Static, eigh, identity, totals, when
+from .._core.transforms import AxisName, Static, diagonal_of, eigh, identity, totals, when
 from .._designs import Block, Frame
 from .._likelihoods import Annotated
 from .._penalties import Penalty
@@ -226,7 +226,7 @@ def _row_span(objective: Objective, support: Array | None) -> RowSpan:
 def _correlation(objective: Objective, support: Array | None) -> Correlation:
     gram = objective.design.sketch(support)
     is_diagonal = identity(len(gram))
-    size, mean = gram.ravel()[:: len(gram) + 1], jnp.zeros_like(gram[-1])
+    size, mean = diagonal_of(gram), jnp.zeros_like(gram[-1])
     if objective.has_free_bias:
         mean = gram[-1] * lax.rsqrt(jnp.maximum(gram[-1, -1], 1))
     variance = size - mean * mean

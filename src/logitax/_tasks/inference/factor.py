@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._core.tolerances import tolerances
-from ..._core.transforms import contract, vary_like
+from ..._core.transforms import contract, diagonal_of, vary_like
 from ..._designs import Features
 from .fitted import combine
 
@@ -61,7 +61,7 @@ class Factor(NamedTuple):
 
 def rounding_of(middle: Float[Array, "q q"], eps: float) -> Float[Array, " q"]:
     """Each entry is off by a few roundings of the diagonal, and these add up at random."""
-    return 4 * eps * jnp.abs(jnp.diagonal(lax.stop_gradient(middle)))
+    return 4 * eps * jnp.abs(diagonal_of(lax.stop_gradient(middle)))
 
 
 def is_reliable(variance: Array, rounding: Array) -> Bool[Array, "..."]:

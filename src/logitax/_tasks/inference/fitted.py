@@ -189,9 +189,8 @@ def _answer(
 def _prove_by_ridge(objective: Objective, survey: Survey, s: State) -> State:
     """What spared the fit its Newton step spares this one too."""
     decrement = 2 * penalty_bound(objective, survey, s.point)[0]
-    is_proven = (s.existence == Existence.ATTAINED.value) & (
-        decrement <= _STATIONARY * s.point.size
-    )
+    is_proven = decrement <= _STATIONARY * s.point.size
+    is_proven &= s.existence == Existence.ATTAINED.value
     return select(is_proven, s._replace(phase=jnp.int32(Phase.DONE.value), estimate=decrement), s)
 
 
