@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .transforms import totals
+from .kernels import totals
 
 
 def power_of_two_near(size: Array) -> Array:

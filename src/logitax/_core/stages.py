@@ -19,6 +19,8 @@ from jax import lax
 from jax.core import eval_context
 from jaxtyping import Array
 
+from .control import scan, while_loop
+from .devices import with_automatic_sharding
 from .transforms import (
     Static,
     T,
@@ -28,9 +30,6 @@ from .transforms import (
     is_traced,
     max_over_lanes,
     numpy_promotion,
-    scan,
-    while_loop,
-    with_automatic_sharding,
 )
 
 P = ParamSpec("P")

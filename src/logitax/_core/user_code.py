@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from .arrays import as_floats
-from .transforms import is_traced, vary_like
+from .devices import vary_like
+from .transforms import is_traced
 
 
 def fingerprint(function: Callable[..., Any], *examples: Any, is_captured: bool = False) -> str:

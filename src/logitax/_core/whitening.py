@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .control import while_loop
+from .kernels import contract, diagonal_of, eigh
 from .tolerances import tolerances
-from .transforms import contract, diagonal_of, eigh, while_loop
 
 Matrix = Float[Array, "p p"]
 

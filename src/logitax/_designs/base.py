@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from .._core.devices import AxisName
+from .._core.kernels import contract
 from .._core.module import Module
-from .._core.transforms import AxisName, contract
 
 Sums = TypeVar("Sums")
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._core.transforms import pair
+from .._core.kernels import pair
 
 MOST_ROWS_IN_A_SUM = 4096  # Float32 products over more lose digits.
 _CHUNK = 32  # Terms that a long sum adds in sequence.

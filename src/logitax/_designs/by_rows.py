@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._core.transforms import AxisName, mesh_of, psum
+from .._core.devices import AxisName, mesh_of, psum
 from .base import Block, Design, Features, Frame, Layout, Sums
 from .blocks import MOST_ROWS_IN_A_SUM, Sample, by_blocks
 

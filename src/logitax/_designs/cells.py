@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.arrays import pad_last
-from .._core.transforms import contract
+from .._core.kernels import contract
 from .base import Span
 from .tiles import pick
 

@@ -11,8 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_numbers, take_rows
+from .._core.devices import AxisName
 from .._core.exact import rounded
-from .._core.transforms import LEAST_VECTORISED, AxisName, contract, is_traced, unfused
+from .._core.kernels import LEAST_VECTORISED, contract, unfused
+from .._core.transforms import is_traced
 from .base import Block, Frame, Size, bounded, square
 from .by_rows import ByRows
 from .dense import DenseMatrix, find_broken

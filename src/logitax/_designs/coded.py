@@ -16,8 +16,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.arrays import pad_last
+from .._core.devices import AxisName, psum, vary_like
 from .._core.exact import sum_by_group
-from .._core.transforms import AxisName, psum, vary_like
 from .base import Block, Frame, Layout, Size, Span
 from .blocks import MOST_ROWS_IN_A_SUM, long_sum
 from .by_rows import Blocked, ByRows

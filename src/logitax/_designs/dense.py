@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import aligned_zeros, widest
+from .._core.devices import AxisName
 from .._core.exact import power_of_two_near, rounded
-from .._core.transforms import LEAST_VECTORISED, AxisName, contract
+from .._core.kernels import LEAST_VECTORISED, contract
 from .base import Block, Frame, Layout, Size, bounded, square
 from .blocks import MOST_ROWS_IN_A_SUM
 from .by_rows import Blocked, ByRows

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.arrays import pad_last, widest
+from .._core.control import when
+from .._core.devices import AxisName, psum
 from .._core.exact import power_of_two_near, sum_by_group
-from .._core.transforms import AxisName, psum, when
 from .base import Block, Design, Features, Frame, Layout, Size, Sums, bounded
 from .blocks import long_sum
 from .tiles import FilledTiles, Tiles, add_in_chunks, copy_lines, cut_into_tiles, pick, room_for

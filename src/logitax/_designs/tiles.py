@@ -16,8 +16,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._core.control import while_loop
+from .._core.devices import vary_like
+from .._core.kernels import stored
 from .._core.module import Module
-from .._core.transforms import stored, vary_like, while_loop
 from .base import square
 
 _MOST_AT_ONCE = 2**23  # Numbers that a product holds.

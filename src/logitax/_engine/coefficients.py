@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core.control import when
+from .._core.devices import pmin
 from .._core.exact import power_of_two_near, reciprocal, split_dot
+from .._core.kernels import at_least_cost, totals
 from .._core.tolerances import tolerances
-from .._core.transforms import at_least_cost, pmin, totals, when
 from .._designs import Block
 from .._newton import rounding_gap
 from .._objective import Objective, Point, Rows, Survey

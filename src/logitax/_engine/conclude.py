@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.control import first_of, select
 from .._core.exact import add_to_last
 from .._core.results import FitResult, Status, void_if
 from .._core.stages import constant, stage
-from .._core.transforms import first_of, numpy_promotion, select
+from .._core.transforms import numpy_promotion
 from .._newton import Existence, Face, is_local_minimum
 from .._objective import Objective, Point, Problem, Survey
 from .._penalties import Scalar, Theta

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.devices import vary_like
+from .._core.kernels import totals
 from .._core.tolerances import tolerances
-from .._core.transforms import numpy_promotion, totals, vary_like
+from .._core.transforms import numpy_promotion
 from .._newton import Face, curvature_at, hessian_at, multiply
 from .._objective import Objective, Problem, Survey
 from .._penalties import Theta
@@ -135,12 +137,12 @@ def _solve(
             return times(vector)
         return face.product(face.jacobian(objective.penalty), times, vector)
 
+    def tolerance(decrement: Array) -> Array:
+        return accuracy * decrement
+
     def solve(_: Any, vector: Theta) -> Theta:
         size = totals(jnp.abs(vector))[0]  # Squares of a tiny cotangent would underflow.
-        unit, tolerance = (
-            vector / jnp.where(size > 0, size, 1),
-            lambda decrement: accuracy * decrement,
-        )
+        unit = vector / jnp.where(size > 0, size, 1)
         if optimum.face is None:
             return size * hessian.solve(unit, active, tolerance).x
         return size * optimum.face.solver(hessian)(unit, tolerance, True).x

@@ -5,7 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.transforms import first_of, max_over_lanes, select, totals
+from .._core.control import first_of, select
+from .._core.kernels import totals
+from .._core.transforms import max_over_lanes
 from .._newton import MOST_SEARCH_STEPS, Examination, examine
 from .._penalties import Scalar
 from .phases import Loop

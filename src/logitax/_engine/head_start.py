@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.control import select, when, while_loop
 from .._core.exact import add_to_last
+from .._core.kernels import contract
 from .._core.stages import may_be, stage
-from .._core.transforms import contract, select, when, while_loop
 from .._designs import Block, DenseMatrix, Frame, Layout
 from .._newton import Existence, decide_existence
 from .._objective import Form, Objective, Point, Rows, Survey

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.transforms import totals
+from .._core.kernels import totals
 from .._objective import Objective, Point, Survey
 from .._penalties import Scalar, Theta
 
@@ -78,11 +78,9 @@ def judge(
 
     A Newton step `is_settled` if the rows have shown that its quadratic model holds.
     """
-    step, change, eps = (
-        new.theta - old.theta,
-        new.gradient - old.gradient,
-        jnp.finfo(old.value.dtype).eps,
-    )
+    step = new.theta - old.theta
+    change = new.gradient - old.gradient
+    eps = jnp.finfo(old.value.dtype).eps
     l1 = objective.penalty.l1_changes(old.theta, step) if kinked is None else 0
     slopes = (each.gradient**2 / (survey.squares + 1e-30) for each in (old, new))
     slope, product, before, after, squared_norm = totals(

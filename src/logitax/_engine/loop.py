@@ -16,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._core.control import while_loop
+from .._core.kernels import in_turn
 from .._core.stages import is_staged, may_be, repeat_until, stage
-from .._core.transforms import count_lanes, in_turn, max_over_lanes, while_loop
+from .._core.transforms import count_lanes, max_over_lanes
 from .._newton import exact_penalty_bound
 from .._objective import Objective, Survey
 from .examination import examination

@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from .._core.devices import AxisName
 from .._core.module import Module
 from .._core.tolerances import tolerances
-from .._core.transforms import AxisName
 from .._objective import Form, Problem, choose_form
 from .solver import Solver
 from .stopping import EarlyStopping

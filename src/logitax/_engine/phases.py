@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._core.control import first_of, select
 from .._core.exact import reciprocal
+from .._core.kernels import in_turn, totals
 from .._core.tolerances import tolerances
-from .._core.transforms import first_of, in_turn, select, totals
 from .._newton import Existence, may_separate, penalty_bound
 from .._objective import Objective, Point, Survey
 from .._penalties import Scalar

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from .._core.transforms import combine, project, totals
+from .._core.kernels import combine, project, totals
 from .._newton import assuming_even_curvature, check_matrix_size
 from .._objective import Objective, Point, Problem, Survey
 from .._penalties import Scalar

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.control import first_of
 from .._core.models import Model
 from .._core.stages import stage
-from .._core.transforms import first_of
 from .._newton import Inquiry, known_existence
 from .._objective import Objective, Point, Problem, Survey, is_nonnegative
 from .._penalties import Scalar, Theta

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._core.arrays import as_count, as_scalar
-from .._core.transforms import select
+from .._core.control import select
 from .._objective import Objective, Point, Problem, Score
 
 _LONGEST_WINDOW = 10**7  # Its losses are kept.

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core.transforms import first_of, max_over_lanes, select
+from .._core.control import first_of, select
+from .._core.transforms import max_over_lanes
 from .._objective import Objective, Point
 from .line_search import Progress, Verdict, judge, safe_share
 from .phases import Loop

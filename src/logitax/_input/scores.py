@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._core.devices import AxisName, with_automatic_sharding
 from .._core.models import Model
-from .._core.transforms import AxisName, with_automatic_sharding
 from .._core.user_code import fingerprint
 from .._objective import OWN_LOSS, SCORES, Problem, Score
 

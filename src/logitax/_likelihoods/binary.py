@@ -56,10 +56,8 @@ class Binary(LogLoss):
         variance = unlikely * (1 - unlikely)
         if self.is_barrier is not None:  # The two margins are z and -z, with multipliers u and 1/u.
             u, pushes_up, pushes_down = multiplier(z), y > 0, y < 1
-            slope, bend = (
-                pushes_down / u - pushes_up * u,
-                (pushes_up * u * u + pushes_down) / (1 + u * u),
-            )
+            slope = pushes_down / u - pushes_up * u
+            bend = (pushes_up * u * u + pushes_down) / (1 + u * u)
             residual = jnp.where(self.is_barrier, slope, residual)
             variance = jnp.where(self.is_barrier, bend, variance)
         return Terms(label * jnp.abs(z) + _log1p(odds), residual, variance, variance)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._core.kernels import LEAST_VECTORISED, sum_over, unfused
 from .._core.models import LogisticRegression, Model
-from .._core.transforms import LEAST_VECTORISED, sum_over, unfused
 from .base import Labels, Logits, PerRow
 from .softmax import Softmax
 

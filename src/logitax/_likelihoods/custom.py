@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from .._core.arrays import fixed_noise
-from .._core.transforms import vary_like
+from .._core.devices import vary_like
 from .._core.user_code import Closure
 from .base import Annotated, Labels, Likelihood, Logits, LogLoss, PerRow, Terms
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
+from .._core.kernels import sum_over, totals, unfused
 from .._core.models import Model, SoftmaxRegression
-from .._core.transforms import sum_over, totals, unfused
 from .base import Labels, Logits, LogLoss, PerPair, PerRow, Terms, multiplier
 
 # An offset this low masks its class. The masks in use, -1e9 and -inf, stay below it in any dtype.

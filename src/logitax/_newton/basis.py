@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.kernels import combine, contract, diagonal_of, identity, pair, totals, unfused
 from .._core.tolerances import tolerances
-from .._core.transforms import combine, contract, diagonal_of, identity, pair, totals, unfused
 from .._designs import Block, square
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta

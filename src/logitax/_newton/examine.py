@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from .._core.transforms import first_of, sum_over, totals
+from .._core.control import first_of
+from .._core.kernels import sum_over, totals
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Scalar, Theta

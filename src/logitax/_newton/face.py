@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .._core.arrays import fixed_noise
-from .._core.transforms import contract, vary_like
+from .._core.devices import vary_like
+from .._core.kernels import contract
 from .._penalties import Penalty, Theta
 from .hessian import Hessian
 from .linear import Solution, conjugate_gradients, damped_inverse

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.control import select, while_loop
 from .._core.tolerances import tolerances
-from .._core.transforms import select, while_loop
 from .._objective import Point, Survey
 from .._penalties import Theta
 from .face import Face

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.transforms import contract, identity, totals
+from .._core.kernels import contract, identity, totals
 from .._designs import Block
 from .._likelihoods import Logits
 from .._objective import Objective, Point, Rows, Survey

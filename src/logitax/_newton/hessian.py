@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core.control import when
+from .._core.kernels import contract, project, totals, unfused
 from .._core.tolerances import tolerances
-from .._core.transforms import contract, project, totals, unfused, when
 from .._designs import Block
 from .._likelihoods import Likelihood
 from .._objective import Objective, Rows, Survey

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._core.kernels import totals
 from .._core.tolerances import tolerances
-from .._core.transforms import totals
 from .._objective import Point, Survey
 from .._penalties import Scalar, Theta
 from .hessian import Hessian

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.transforms import select, totals, while_loop
+from .._core.control import select, while_loop
+from .._core.kernels import totals
 from .._objective import Point
 from .._penalties import Mask, Theta
 from .hessian import Hessian
@@ -56,10 +57,8 @@ def find_face(
         move = metric.uncenter_step(centered)
         product = hessian.times_roughly(move)
         vanishes = (centered == -here) & ~objective.is_free_bias  # Made exact, despite rounding.
-        step, gradient = (
-            jnp.where(vanishes, -theta, s.lookahead + move),
-            s.lookahead_gradient + product,
-        )
+        step = jnp.where(vanishes, -theta, s.lookahead + move)
+        gradient = s.lookahead_gradient + product
 
         decreases = _decreases(hessian, point, step, gradient)
         if penalty.proximal:  # Its values round too much. At the minimum this is a lower bound.

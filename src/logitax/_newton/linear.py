@@ -7,16 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.control import while_loop
+from .._core.devices import vary_like
+from .._core.kernels import combine, identity, lane_by_lane, project, totals
 from .._core.tolerances import tolerances
-from .._core.transforms import (
-    combine,
-    identity,
-    lane_by_lane,
-    project,
-    totals,
-    vary_like,
-    while_loop,
-)
 from .._penalties import Theta
 
 JITTER_GROWTH = 32  # After a factorisation has failed.

@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .._core.arrays import fixed_noise
+from .._core.control import first_of, while_loop
 from .._core.tolerances import tolerances
-from .._core.transforms import first_of, while_loop
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Penalty, Theta
@@ -47,10 +47,8 @@ def is_local_minimum(
         )
         times = hessian.times
     else:
-        unit, jacobian = (
-            lax.rsqrt(1 + face.steps * hessian.diagonal),
-            face.jacobian(objective.penalty),
-        )
+        unit = lax.rsqrt(1 + face.steps * hessian.diagonal)
+        jacobian = face.jacobian(objective.penalty)
 
         def times(vector: Theta) -> Theta:
             return face.product(jacobian, hessian.times, vector)

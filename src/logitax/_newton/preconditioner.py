@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.exact import add_to_last
-from .._core.transforms import combine, project, totals
+from .._core.kernels import combine, project, totals
 from .._objective import Objective, Point, Survey
 from .._penalties import Theta
 
@@ -34,10 +34,8 @@ class Preconditioner(NamedTuple):
         if self.correlation is not None:
             spectrum, vectors = self.correlation
             # Along each eigenvector the data's part is correlated and the penalty's is not.
-            share, scaled = (
-                project(vectors * vectors, self.data * root * root),
-                project(vectors, scaled),
-            )
+            share = project(vectors * vectors, self.data * root * root)
+            scaled = project(vectors, scaled)
             scaled = combine(scaled / (share * spectrum + jnp.maximum(1 - share, 0)), vectors)
         return self.uncenter_step(root * scaled)
 

@@ -14,8 +14,9 @@ from typing import Any, cast
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from .._core.control import first_of
+from .._core.kernels import totals
 from .._core.tolerances import tolerances
-from .._core.transforms import first_of, totals
 from .._likelihoods import Logits
 from .._objective import Objective, Rows, Survey
 from .._penalties import Penalty, Theta

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.kernels import totals
 from .._core.tolerances import tolerances
-from .._core.transforms import totals
 from .._objective import Objective, Point, Survey
 from .._penalties import Mask, Scalar, Theta
 from .basis import first_basis, step_in_basis

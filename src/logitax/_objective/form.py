@@ -10,7 +10,7 @@ import math
 
 import jax
 
-from .._core.transforms import AxisName, psum
+from .._core.devices import AxisName, psum
 from .problem import Problem
 
 _LARGEST_UNASKED_MATRIX = 768  # Coefficients. Every lane of a `vmap` plans several such.

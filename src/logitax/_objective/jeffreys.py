@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.transforms import contract, lane_by_lane, vary_like
+from .._core.devices import vary_like
+from .._core.kernels import contract, lane_by_lane
 from .._core.whitening import whiten
 from .._designs import Block, Design
 from .._penalties import Scalar, SmoothTerm, Theta

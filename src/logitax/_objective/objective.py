@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.devices import AxisName
 from .._core.exact import about, add_to_last
+from .._core.kernels import pair, totals
 from .._core.models import Model, pack
 from .._core.module import Module
-from .._core.transforms import AxisName, pair, totals
 from .._designs import Block, Design, Frame, Layout
 from .._likelihoods import Likelihood, Logits
 from .._penalties import Penalty, Theta

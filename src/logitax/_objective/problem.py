@@ -16,10 +16,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from .._core.devices import AxisName, psum
+from .._core.kernels import totals
 from .._core.models import Model, pack, without_nan
 from .._core.module import Module
 from .._core.stages import stage
-from .._core.transforms import AxisName, Static, psum, totals
+from .._core.transforms import Static
 from .._designs import Features
 from .._likelihoods import Annotated, Likelihood, Logits
 from .._penalties import Penalty

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core.devices import AxisName
 from .._core.models import Model
-from .._core.transforms import AxisName
 from .._likelihoods import Likelihood, Logits, log_odds
 from .problem import Problem
 

@@ -11,10 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.control import when
+from .._core.devices import AxisName
 from .._core.exact import add_to_last
+from .._core.kernels import diagonal_of, eigh, identity, totals
 from .._core.stages import constant, stage
 from .._core.tolerances import tolerances
-from .._core.transforms import AxisName, Static, diagonal_of, eigh, identity, totals, when
+from .._core.transforms import Static
 from .._designs import Block, Frame
 from .._likelihoods import Annotated
 from .._penalties import Penalty

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import as_parameter, number_labels
-from .._core.transforms import is_traced, numpy_promotion, while_loop
+from .._core.control import while_loop
+from .._core.transforms import is_traced, numpy_promotion
 from .interface import ProximalPenalty, Weights
 from .root import root_of
 

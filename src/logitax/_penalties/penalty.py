@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .._core.devices import vary_like
+from .._core.kernels import totals
 from .._core.module import Module
-from .._core.transforms import totals, vary_like
 from .term import Scalar, SmoothTerm, Term, Theta
 
 Mask = Bool[Array, "... p"] | None  # None stands for all coefficients, and compiles to less.

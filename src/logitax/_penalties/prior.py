@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import as_floats, as_parameter
 from .._core.exact import about, add_to_last
-from .._core.transforms import contract, identity, numpy_promotion
+from .._core.kernels import contract, identity
+from .._core.transforms import numpy_promotion
 from .quadratic import is_definite, is_semi_definite
 from .root import root_of
 from .term import Scalar, SmoothTerm, Theta

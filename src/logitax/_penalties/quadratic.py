@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import as_parameter
-from .._core.transforms import lane_by_lane
+from .._core.kernels import lane_by_lane
 from .interface import SmoothPenalty, Weights, check_per_feature
 
 _ROUNDING = 3e-5  # Of a float32 matrix's eigenvalues, once its diagonal is one.

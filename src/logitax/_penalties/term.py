@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import fixed_noise, pad_last
+from .._core.devices import vary_like
 from .._core.module import Module
-from .._core.transforms import vary_like
 from .._core.user_code import Fields
 from .interface import ProximalPenalty, Weights
 from .root import root_of, root_times

@@ -11,10 +11,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._core.arrays import pad_last
+from .._core.devices import psum
 from .._core.models import Model, with_encoder
 from .._core.results import ConvergenceWarning, FitResult, Status, tally, void_if
 from .._core.stages import for_each, run, stage
-from .._core.transforms import Static, is_traced, psum
+from .._core.transforms import Static, is_traced
 from .._core.warn import warn
 from .._engine import Solved
 from .._input import (

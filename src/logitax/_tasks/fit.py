@@ -7,10 +7,11 @@ import optax
 from jaxtyping import Array, Float
 
 from .._core.chunks import in_chunks_of_lanes, overflows_the_cache
+from .._core.devices import mesh_of
 from .._core.models import Model, with_encoder
 from .._core.results import FitResult
 from .._core.stages import constant, run
-from .._core.transforms import count_lanes, is_traced, mesh_of
+from .._core.transforms import count_lanes, is_traced
 from .._designs import Frame
 from .._engine import (
     Conclusion,
@@ -130,10 +131,8 @@ def fit_silently(call: Call) -> tuple[FitResult, Float[Array, " p"]]:
 
 
 def _fit(problem: Problem, init: Model | None, options: Options) -> tuple[FitResult, Array]:
-    problem, form = (
-        with_units(problem, options.axis_name),
-        options.form_for(problem, init is not None),
-    )
+    form = options.form_for(problem, init is not None)
+    problem = with_units(problem, options.axis_name)
     objective, survey = prepare(problem, form, options.axis_name)
     objective, start = set_out(problem, objective, survey, init, constant(options))
     end = minimise(objective, survey, constant(options), start)

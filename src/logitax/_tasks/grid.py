@@ -9,9 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.arrays import as_count
+from .._core.devices import vary_like
 from .._core.module import Module
 from .._core.stages import stage
-from .._core.transforms import is_outside_any_trace, vary_like
+from .._core.transforms import is_outside_any_trace
 from .._engine import Options, as_solver, begin, minimise
 from .._input import explain_negative, read_floats
 from .._objective import Objective, Problem, Survey

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import pad_last
+from .._core.control import select
 from .._core.models import Model, with_encoder
 from .._core.results import FitResult
 from .._core.stages import constant, for_each, run, stage
-from .._core.transforms import T, is_traced, select
+from .._core.transforms import T, is_traced
 from .._engine import Options, ProgressBar, Solved, State, begin, finish, minimise, set_out
 from .._input import (
     Call,

@@ -11,9 +11,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._core.arrays import as_flag, number_labels, pad_last
+from ..._core.control import when
+from ..._core.kernels import diagonal_of
 from ..._core.models import Model
 from ..._core.stages import constant, may_be, stage
-from ..._core.transforms import Static, is_traced, when
+from ..._core.transforms import Static, is_traced
 from ..._designs import Span
 from ..._input import check_alignment
 from ..._likelihoods import Annotated
@@ -22,6 +24,7 @@ from ..._objective import Problem
 from .factor import Factor, is_reliable
 from .fitted import Fitted, Verdict, ask, matmul, read_fit, report
 from .information import (
+    Information,
     idle_shifts,
     in_the_limit,
     invert,
@@ -204,46 +207,24 @@ def _estimate(fitted: Fitted, method: _Method, rank: Array) -> Inference:
         meat = Meat(problem, objective, theta, basis, units, fitted.stationary)
         basis = meat.principal_axes(basis)
     information = invert(objective, theta, basis, problem)
-    inverse, size = information.inverse, information.effective_size
 
     counted = objective.design.restore(objective.rows.weight) > 0
     observations = counted.sum(dtype=theta.dtype) if units.are_sampled else problem.total_weight()
     n_clusters = jnp.asarray(2, theta.dtype)
+    if units.clusters is not None:
+        sizes = jax.ops.segment_sum(counted.astype(theta.dtype), units.clusters, len(counted))
+        n_clusters = (sizes > 0).sum(dtype=theta.dtype)
     if meat is None:
-        factor = information.factor(inverse / observations, of_levels=1 / observations)
+        factor = information.factor(information.inverse / observations, of_levels=1 / observations)
     else:
-        middle = matmul(inverse, meat.in_basis(basis), inverse)
-        correction = observations / (observations - size)
-        if units.clusters is not None:
-            sizes = jax.ops.segment_sum(counted.astype(theta.dtype), units.clusters, len(counted))
-            n_clusters = (sizes > 0).sum(dtype=theta.dtype)
-            correction *= n_clusters / (n_clusters - 1) * (observations - 1) / observations
-        if method.small_sample:
-            middle *= jnp.where(observations > size + 1e-3, correction, jnp.nan)
-        factor = information.factor(
-            middle, meat.rounding(basis, jnp.diagonal(information.data)), None
-        )
-
-    # Under a ridge no score has a part along the shift of all classes, so a sandwich has none.
-    lacks_shift = method.sandwich and objective.penalty.is_elastic_net
-    wants_contrasts = lacks_shift or method.reference is not None
-    report = jax.vmap(reporter(objective, theta, method.reference))
-    vectors = report(objective.to_user(basis.contrasts if wants_contrasts else basis.vectors))
-    to_user = vectors.reshape(len(vectors), -1)
-    images = matmul(factor.middle, to_user)
-    variance, matrix = (to_user * images).sum(0), None
-    if basis.levels is None:
-        matrix = matmul(to_user.T, images)
-    else:
-        own = report(basis.levels.contrasts if wants_contrasts else basis.levels.vectors)
-        variance += (own * own).sum(0).ravel() / observations
+        factor = _sandwich(information, meat, method, observations, n_clusters)
 
     void = is_void(fitted) | (n_clusters < 2)
     unknown = unidentified(fitted, basis, method.reference) | void
-    unknown = (
-        unknown if factor.unknown_levels is None else unknown | (factor.unknown_levels > 0)
-    ).ravel()
-    unknown |= ~is_reliable(variance, matmul(factor.rounding, to_user**2))
+    if factor.unknown_levels is not None:
+        unknown |= factor.unknown_levels > 0
+    variance, matrix, rounding = _in_users_terms(information, factor, method, observations)
+    unknown = unknown.ravel() | ~is_reliable(variance, rounding)
     if matrix is not None:
         matrix = jnp.where(unknown | unknown[:, None], jnp.nan, (matrix + matrix.T) / 2)
 
@@ -257,10 +238,44 @@ def _estimate(fitted: Fitted, method: _Method, rank: Array) -> Inference:
         variance=jnp.where(unknown, jnp.nan, variance),
         factor=factor._replace(middle=jnp.where(void, jnp.nan, factor.middle)),
         log_likelihood=jnp.where(fitted.valid, -observations * loss, jnp.nan),
-        degrees_of_freedom=size + jnp.maximum(rank - basis.rank, 0),
+        degrees_of_freedom=information.effective_size + jnp.maximum(rank - basis.rank, 0),
         observations=observations,
         verdict=fitted.verdict(unknown.all()),
         penalised=penalised.any(),
         has_constant_column=fixed.has_free_bias & (is_constant & ~penalised).any(),
         one_cluster=fitted.valid & (n_clusters < 2),
     )
+
+
+def _sandwich(
+    information: Information, meat: Meat, method: _Method, observations: Array, n_clusters: Array
+) -> Factor:
+    basis, inverse, size = information.basis, information.inverse, information.effective_size
+    middle = matmul(inverse, meat.in_basis(basis), inverse)
+    if method.small_sample:  # HC1, or CR1 (MacKinnon and White, 1985; Cameron and Miller, 2015).
+        correction = observations / (observations - size)
+        if method.units.clusters is not None:
+            correction *= n_clusters / (n_clusters - 1) * (observations - 1) / observations
+        middle *= jnp.where(observations > size + 1e-3, correction, jnp.nan)
+    return information.factor(middle, meat.rounding(basis, diagonal_of(information.data)), None)
+
+
+def _in_users_terms(
+    information: Information, factor: Factor, method: _Method, observations: Array
+) -> tuple[Array, Array | None, Array]:
+    """The reported coefficients' variances, their matrix, and the rounding in those variances."""
+    objective, theta, basis = information.objective, information.theta, information.basis
+    # Under a ridge no score has a part along the shift of all classes, so a sandwich has none.
+    lacks_shift = method.sandwich and objective.penalty.is_elastic_net
+    wants_contrasts = lacks_shift or method.reference is not None
+    report = jax.vmap(reporter(objective, theta, method.reference))
+    vectors = report(objective.to_user(basis.contrasts if wants_contrasts else basis.vectors))
+    to_user = vectors.reshape(len(vectors), -1)
+    images = matmul(factor.middle, to_user)
+    variance, matrix = (to_user * images).sum(0), None
+    if basis.levels is None:
+        matrix = matmul(to_user.T, images)
+    else:
+        own = report(basis.levels.contrasts if wants_contrasts else basis.levels.vectors)
+        variance += (own * own).sum(0).ravel() / observations
+    return variance, matrix, matmul(factor.rounding, to_user**2)

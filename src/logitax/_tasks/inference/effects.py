@@ -15,9 +15,10 @@ from jaxtyping import Array, Bool, Float
 
 from ..._core.arrays import after_reading
 from ..._core.exact import about
+from ..._core.kernels import contract
 from ..._core.models import Model, pack, with_encoder, without_nan
 from ..._core.stages import run
-from ..._core.transforms import Static, contract, is_traced
+from ..._core.transforms import Static, is_traced
 from ..._designs import Block, Frame, Span
 from ..._input import Table, check_alignment, features_for, problem_for
 from ..._likelihoods import Logits
@@ -102,10 +103,8 @@ def marginal_effects(
     if problem.offset is not None and problem.likelihood.shape:  # Any class that is not masked.
         problem = problem.replace(y=problem.offset.argmax(0).astype(problem.dtype))
     encoder = model.encoder or (X.encoder if isinstance(X, Table) else None)
-    given, level = (
-        read_covariance(covariance, model, problem.dtype),
-        read_level(level, problem.dtype),
-    )
+    given = read_covariance(covariance, model, problem.dtype)
+    level = read_level(level, problem.dtype)
     arguments = problem, with_encoder(model, None), given, level, Static(encoder and encoder._spans)
     fields, valid, is_rounded = run(_effects, *arguments, staged=False)
     report(Verdict(valid, valid, valid), problem, model, X)

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._core.devices import vary_like
+from ..._core.kernels import contract, diagonal_of
 from ..._core.tolerances import tolerances
-from ..._core.transforms import contract, diagonal_of, vary_like
 from ..._designs import Features
 from .fitted import combine
 

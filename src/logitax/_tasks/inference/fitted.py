@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
+from ..._core.control import select
 from ..._core.exact import about
 from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.results import ConvergenceWarning
 from ..._core.stages import constant, may_be, run, stage
-from ..._core.transforms import Static, T, is_outside_any_trace, is_traced, select
+from ..._core.transforms import Static, T, is_outside_any_trace, is_traced
 from ..._core.warn import warn
 from ..._designs import Choices, Frame
 from ..._engine import Newton, Options, Phase, State, as_solver, minimise, set_out

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._core.devices import vary_like
 from ..._core.exact import add_to_last
 from ..._core.tolerances import tolerances
-from ..._core.transforms import is_traced, vary_like
+from ..._core.transforms import is_traced
 from ..._core.whitening import inverse_near, log_det_near, whiten
 from ..._designs import Block, Span
 from ..._newton import curvature_at, multiply_loss
@@ -184,10 +185,8 @@ def whitening_basis(
         return whitened(directions, fixed[1].ravel())
 
     k, p = theta.size // theta.shape[-1], theta.shape[-1]
-    is_level, images = (
-        np.isin(np.arange(p), eliminated.columns),
-        images_at(objective, theta, problem),
-    )
+    is_level = np.isin(np.arange(p), eliminated.columns)
+    images = images_at(objective, theta, problem)
     levels = Levels.of(directions(jnp.eye(k, dtype=bool)[..., None] & is_level), images)
 
     def make_conjugate(pair: Pair, _: None) -> tuple[Pair, Array]:
@@ -275,10 +274,8 @@ def in_the_limit(fitted: Fitted) -> Objective:
         push = jnp.where(fitted.separated & runs_off & (targets == 0), _MASK, 0).astype(p.dtype)
         return (), push if likelihood.shape else push[1] - push[0]
 
-    push, offset = (
-        lax.stop_gradient(objective.design.scan(visit, objective.rows)[1]),
-        objective.rows.offset,
-    )
+    push = lax.stop_gradient(objective.design.scan(visit, objective.rows)[1])
+    offset = objective.rows.offset
     return objective.replace(
         rows=objective.rows._replace(offset=push if offset is None else offset + push)
     )

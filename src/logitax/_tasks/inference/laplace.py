@@ -15,10 +15,11 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from ..._core.arrays import as_count, fixed_noise
+from ..._core.control import when
 from ..._core.models import Model, pack, with_encoder
 from ..._core.results import ConvergenceWarning
 from ..._core.stages import stage
-from ..._core.transforms import Static, is_traced, when
+from ..._core.transforms import Static, is_traced
 from ..._core.warn import warn
 from ..._designs import Block
 from ..._newton import LARGEST_MATRIX, curvature_at, hessian_at, multiply

@@ -43,11 +43,9 @@ def _leave_one_out(fitted: Fitted, eliminated: Static) -> tuple[Array, Verdict]:
     problem, model = fitted.problem, fitted.model
     information, likelihood = information_of(fitted, eliminated.value), fitted.loss
     factor, frame = information.factor(information.inverse), fitted.frame
-    X, broken, (y, weight, offset, _) = (
-        problem.X.finite(),
-        problem.X.broken_rows(),
-        problem.rows(None),
-    )
+    X = problem.X.finite()
+    broken = problem.X.broken_rows()
+    y, weight, offset, _ = problem.rows(None)
     centred = about(frame.center, pack(without_nan(model)[0]))
     z = X.about(factor.center, jnp.atleast_2d(centred)).T
     z = z if offset is None else z + offset

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._core.devices import vary_like
 from ..._core.exact import accurate_sum
+from ..._core.kernels import contract
 from ..._core.tolerances import tolerances
-from ..._core.transforms import contract, vary_like
 from ..._designs import Span
 from ..._newton import check_matrix_size
 from ..._objective import Problem

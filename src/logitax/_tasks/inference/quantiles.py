@@ -19,7 +19,10 @@ from jax.scipy.special import erfc, ndtri
 from jaxtyping import Array, Float
 
 from ..._core.arrays import as_floats
-from ..._core.transforms import contract, is_traced, vary_like, while_loop
+from ..._core.control import while_loop
+from ..._core.devices import vary_like
+from ..._core.kernels import contract
+from ..._core.transforms import is_traced
 from ..._likelihoods import log_odds
 
 POINTS = 1024

@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._core.exact import accurate_sum, sum_by_group
+from ..._core.kernels import eigh
 from ..._core.tolerances import tolerances
-from ..._core.transforms import eigh
 from ..._designs import Block
 from ..._objective import Objective, Problem, Rows
 from ..._penalties import Theta
