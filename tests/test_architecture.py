@@ -72,7 +72,7 @@ def prepared():
 def outcome(prepared):
     @jax.jit
     def run(objective, survey, options):
-        start = options.solver.starting_point(objective, survey, None)
+        start = survey.null.penalised(objective.penalty)
         state = begin(objective, survey, options, start, jnp.bool_(True))
         return minimise(objective, survey, options, state)
 

@@ -57,7 +57,7 @@ def as_item(docstring):
 
 def members(cls):
     """The documented methods and properties that are ours, less a solver's private protocol."""
-    if hasattr(cls, "starting_point") or hasattr(cls, "best_iterate"):
+    if hasattr(cls, "propose") or hasattr(cls, "best_iterate"):
         return
     for base in cls.__mro__:
         for name, member in vars(base).items() if base.__module__.startswith("logitax") else ():

@@ -24,7 +24,8 @@ from .loop import iterate, trials
 from .options import Options
 from .phases import Loop
 from .progress import ProgressBar
-from .state import Examiner, Phase, State, begin
+from .start import begin
+from .state import Examiner, Phase, State
 
 _MOST_INNER_STEPS = 300
 _MOST_SETS = 50

@@ -1,12 +1,9 @@
 """What the loop asks of a solver: a step to try. Judging it, and the status, are for the loop."""
 
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
-from .._core.models import Model
 from .._core.module import Module
 from .._objective import Objective, Point, Survey
 from .._penalties import Scalar, Theta
@@ -48,24 +45,6 @@ class Solver(Module):
     def settings(self) -> dict[str, Any]:
         """The traced scalars, by name. None of them may be negative."""
         return {}
-
-    def starting_point(self, objective: Objective, survey: Survey, init: Model | None) -> Point:
-        """`init`, unless there is none or it is a failure's NaN.
-
-        Otherwise a prior's mean, if there is a prior; or else the best model with no weights, in
-        place of which a solver without curvature starts from zeros.
-        """
-        default = survey.null.theta * self.has_curvature
-        for prior in (term for term in objective.penalty.smooth if term.reaches_bias):
-            default = cast(Any, prior).mean
-        if init is None and objective.is_standard and self.has_curvature:
-            return survey.null.penalised(objective.penalty)
-        if init is None:
-            return objective.evaluate(default)
-        theta = (objective.best_shift if self.has_curvature else objective.loss.without_absent)(
-            objective.from_model(lax.stop_gradient(init))
-        )
-        return objective.evaluate(jnp.where(jnp.isfinite(theta).all(), theta, default))
 
     def proposes(self, objective: Objective) -> bool:
         """False if every step is left to Newton's method."""

@@ -124,13 +124,16 @@ class Objective(Module):
 
     def evaluate(self, theta: Theta, sampled: Bool[Array, ""] | None = None) -> Point:
         """The value and the gradient, in one pass over X, or over its sample."""
+        return self.loss_at(self.penalty.project(theta), sampled).penalised(self.penalty)
+
+    def loss_at(self, theta: Theta, sampled: Bool[Array, ""] | None = None) -> Point:
+        """The same without the penalty."""
 
         def visit(block: Block, rows: Rows) -> tuple:
             return self.loss_sums(block, rows, rows.logits(block, theta))
 
-        theta = self.penalty.project(theta)
         sums = self.for_all_rows(self.design.reduce(visit, self.rows, sampled), sampled)
-        return Point(theta, self.loss.checked(sums[0]), *sums[1:]).penalised(self.penalty)
+        return Point(theta, self.loss.checked(sums[0]), *sums[1:])
 
     def for_all_rows(self, sums: Any, sampled: Bool[Array, ""] | None) -> Any:
         """If they are the sample's, each of its rows stands for `stride` of them."""

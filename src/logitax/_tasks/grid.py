@@ -13,7 +13,7 @@ from .._core.devices import vary_like
 from .._core.module import Module
 from .._core.stages import stage
 from .._core.transforms import is_outside_any_trace
-from .._engine import Options, as_solver, begin, minimise
+from .._engine import Options, as_solver, minimise, set_out
 from .._input import explain_negative, read_floats
 from .._objective import Objective, Problem, Survey
 from .._penalties import Penalty, Term
@@ -197,8 +197,5 @@ def _gradient_at_zero(
         axis_name=options.axis_name,
         searches=False,
     )
-    objective = objective.with_penalty_of(pinned)
-    start = begin(
-        objective, survey, exact, exact.solver.starting_point(objective, survey, None), True
-    )
+    objective, start = set_out(pinned, objective, survey, None, exact)
     return minimise(objective, survey, exact, start)[0].point.gradient

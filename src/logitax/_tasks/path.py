@@ -15,7 +15,7 @@ from .._core.models import Model, with_encoder
 from .._core.results import FitResult
 from .._core.stages import constant, for_each, run, stage
 from .._core.transforms import T, is_traced
-from .._engine import Options, ProgressBar, Solved, State, begin, finish, minimise, set_out
+from .._engine import Options, ProgressBar, Solved, State, begin, finish, first_point, minimise
 from .._input import (
     Call,
     as_penalties,
@@ -211,18 +211,17 @@ def walk(
         predictor = _extend(predictor, solved, this_objective.penalty, options, descending, i)
         return predictor, keep(solved)
 
-    penalised, start = set_out(request.problem, objective, survey, request.init, constant(options))
-    first, descending, rank = _plan(start.point, penalised.penalty, lambdas)
+    start = first_point(request.problem, objective, survey, request.init, options)
+    first, descending, rank = _plan(start, lambdas)
     reads = request.problem.penalty, request.problem.terms, grid, options.settings()
     kept = for_each(grid.size, fit_next, first, reads)
     return jax.tree.map(lambda stack: stack[rank], kept)
 
 
 @stage
-def _plan(first: Point, penalty: Penalty, lambdas: Array) -> tuple[_Predictor, Array, Array]:
+def _plan(first: Point, lambdas: Array) -> tuple[_Predictor, Array, Array]:
     """The first predictor, the grid in descending order, and each penalty's place in that."""
     nowhere, order = jnp.full((), jnp.inf, first.value.dtype), jnp.argsort(-lambdas)
-    first = first.penalised(penalty, -1)
     predictor = _Predictor(first, nowhere, first.theta, nowhere, jnp.bool_(False))
     return predictor, lambdas[order], jnp.argsort(order)
 
