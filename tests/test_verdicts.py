@@ -214,21 +214,33 @@ def test_a_weak_ridge_divides_such_weights_without_a_hessian():
         assert reference.objective(found, table, labels, l2=1e-5) <= best * (1 + 1e-6)
 
 
+def classes_by_age(seed):
+    rng = np.random.default_rng(seed)
+    age, rare = rng.integers(18, 90, 300), rng.random(300) < 0.05
+    logits = np.c_[age / 10, 6 + 0 * age, 8 * (age > 80), 10 * rare]
+    labels = (logits + rng.gumbel(size=(300, 4))).argmax(1)
+    return np.float32(np.c_[rare, age, age**2, age**3, age**4]), labels
+
+
 @pytest.mark.slow
 def test_a_softmax_with_a_group_lasso_on_powers_of_an_age():
     """Weights of thousands cancel. Rounding them leaves about one fit in twelve unproven."""
     options, proven = dict(l2=1e-3, penalty=lgx.GroupLasso(1e-3, [0, 1, 1, 2, 2])), 0
     for seed in range(40):
-        rng = np.random.default_rng(seed)
-        age, rare = rng.integers(18, 90, 300), rng.random(300) < 0.05
-        logits = np.c_[age / 10, 6 + 0 * age, 8 * (age > 80), 10 * rare]
-        labels = (logits + rng.gumbel(size=(300, 4))).argmax(1)
-        table = np.float32(np.c_[rare, age, age**2, age**3, age**4])
+        table, labels = classes_by_age(seed)
         fit = fit_quietly(table, labels, n_classes=4, **options)
         promised = 1e-6 if fit.converged else min(float(fit.optimality), 1e-5)
         assert gap_to_float64(fit, table, labels, **options) < promised
         proven += bool(fit.converged)
     assert proven >= 30
+
+
+@pytest.mark.slow
+def test_a_face_search_in_float64_does_not_chase_rounding(float64):
+    options = dict(n_classes=4, l2=1e-3, penalty=lgx.GroupLasso(1e-3, [0, 1, 1, 2, 2]))
+    for seed in range(40):
+        table, labels = classes_by_age(seed)
+        assert lgx.fit(np.float64(table), labels, max_steps=25, **options).converged
 
 
 @pytest.mark.slow
