@@ -86,6 +86,29 @@ def test_transforms_nest(float64):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ridge", "firth", "path"])
+def test_a_second_derivative_passes_through_a_scan(float64, kind):
+    X, y = synthetic()
+
+    def one(s):
+        if kind == "path":
+            return readout(lgx.fit_path(X + 5, y, s * jnp.array([1.0, 5.0])).fits[0].model)
+        options = dict(l2=s) if kind == "ridge" else dict(firth=True, sample_weight=1 + 9 * s * y)
+        return readout(lgx.fit(X + 5, y, **options).model)
+
+    def scanned(s, factor=1.0):
+        items = jnp.full(2, factor), jnp.full(2, s)
+        return jax.lax.map(lambda item: item[0] * one(item[1]), items).mean()
+
+    h, plain = 1e-4, jax.jit(one)
+    down, middle, up = (plain(0.1 + s) for s in (-h, 0, h))
+    assert_close(jax.jit(jax.hessian(scanned))(0.1), (up - 2 * middle + down) / h**2, 1e-4)
+    if kind == "ridge":  # The inner derivative does not even reach the fit.
+        mixed = jax.grad(lambda s: jax.grad(scanned, 1)(s, 1.0))
+        assert_close(jax.jit(mixed)(0.1), (up - down) / (2 * h), 1e-5)
+
+
+@pytest.mark.slow
 def test_failed_lanes_contribute_exactly_nothing():
     Xs, ys = map(np.stack, zip(*(synthetic(seed=seed) for seed in range(4)), strict=True))
     Xs, ys = replaced(Xs, (1, 5, 0), np.nan), replaced(ys, 2, Xs[2, :, 0] > 0)

@@ -1,9 +1,11 @@
 """Branches and loops that behave the same under `jit`, `vmap` and `shard_map`."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,3 +118,19 @@ def scan(body: Callable[[T, Any], tuple[T, Any]], start: T, items: Any, *reads: 
         return vary_along(carry, axes), output
 
     return lax.scan(varied, vary_along(start, axes), items)[1]
+
+
+def keeping_its_rule(custom_jvp: Any) -> Any:
+    """For a function whose own body has the wrong derivative. `defjvp` gives it its rule.
+
+    Reverse mode moves the constant part out of a `scan`. JAX 0.10 then inlines the function without
+    its rule, so that the next derivative is silently wrong. But it leaves a checkpoint whole.
+    """
+
+    @functools.wraps(custom_jvp, updated=())
+    def call(*args: Any) -> Any:
+        saves_all = jax.checkpoint_policies.everything_saveable
+        return eqx.filter_checkpoint(custom_jvp, prevent_cse=False, policy=saves_all)(*args)
+
+    vars(call)["defjvp"] = getattr(custom_jvp, "def_jvp", custom_jvp.defjvp)  # Equinox's, or JAX's.
+    return call

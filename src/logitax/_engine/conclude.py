@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.control import first_of, select
+from .._core.control import first_of, keeping_its_rule, select
 from .._core.exact import add_to_last
 from .._core.results import FitResult, Status, void_if
 from .._core.stages import constant, stage
@@ -132,6 +132,7 @@ def with_derivatives(
     return Solved(void_if(status == Status.INVALID_INPUT.value, result), separating, end)
 
 
+@keeping_its_rule
 @jax.custom_jvp
 def _with_tangent_of(coefficients: Theta, objective: Objective, theta: Theta) -> Theta:
     """The carefully rounded `coefficients`, with the derivative of the plain map from `theta`."""

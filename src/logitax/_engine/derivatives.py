@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.control import keeping_its_rule
 from .._core.devices import vary_like
 from .._core.kernels import totals
 from .._core.tolerances import tolerances
@@ -32,6 +33,7 @@ class Optimum(NamedTuple):
     differentiable: Bool[Array, ""]
 
 
+@keeping_its_rule
 @eqx.filter_custom_jvp
 def attach_derivatives(
     problem: Problem, optimum: Optimum
@@ -40,7 +42,7 @@ def attach_derivatives(
     return optimum.theta, optimum.value, None if optimum.face is None else optimum.face.v
 
 
-@attach_derivatives.def_jvp
+@attach_derivatives.defjvp
 @numpy_promotion()
 def _derivatives(
     primals: tuple[Problem, Optimum], tangents: tuple[Problem, Any]
@@ -160,6 +162,7 @@ def _solve(
     return vary_like(agree(solution), theta)
 
 
+@keeping_its_rule
 @jax.custom_jvp
 def forbid_derivatives(inputs: Any, outputs: Any) -> Any:
     """`outputs`, which raise if they are differentiated with respect to `inputs`."""

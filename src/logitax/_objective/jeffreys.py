@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.control import keeping_its_rule
 from .._core.devices import vary_like
 from .._core.kernels import contract, lane_by_lane
 from .._core.whitening import whiten
@@ -79,6 +80,7 @@ def _variance(z: Array) -> Array:
     return jax.nn.sigmoid(z) * jax.nn.sigmoid(-z)
 
 
+@keeping_its_rule
 @jax.custom_jvp
 def _invert(matrix: Matrix) -> tuple[Matrix, Scalar]:
     """The inverse and the log determinant. Their derivatives call no LAPACK."""

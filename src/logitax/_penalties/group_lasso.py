@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import as_parameter, number_labels
-from .._core.control import while_loop
+from .._core.control import keeping_its_rule, while_loop
 from .._core.transforms import is_traced, numpy_promotion
 from .interface import ProximalPenalty, Weights
 from .root import root_of
@@ -84,6 +84,7 @@ def _group_totals(groups: tuple[int, ...] | None, values: Weights) -> Float[Arra
     return sums if groups is None else sums[np.array(groups)]
 
 
+@keeping_its_rule
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @functools.partial(jax.jit, static_argnums=0)
 @numpy_promotion()
