@@ -160,3 +160,13 @@ def test_a_network_that_is_never_wrong_is_soon_called_separated(k):
         z[0, 0] = z[0].max() + 7e-5  # So the logits grow to about a million.
         result = fit_quietly(lgx.Choices(z[..., None]), z.argmax(1))
         assert result.status == lgx.Status.SEPARATED and result.steps < 150
+
+
+def test_options_that_float32_cannot_tell_apart_are_refused():
+    rng = np.random.default_rng(0)
+    days, chosen = 86_400 * rng.integers(20_000, 21_000, (200, 1, 1)), rng.integers(2, size=200)
+    times, offset = days + rng.uniform(0, 100, (200, 3, 1)), np.zeros((200, 3))
+    times[:, 2], offset[:, 2] = 0, -np.inf
+    with pytest.raises(ValueError, match=r"Column 0 .* in each row"):
+        lgx.fit(lgx.Choices(times), chosen, offset=offset)
+    assert lgx.fit(lgx.Choices(times - days), chosen, offset=offset).converged

@@ -223,6 +223,81 @@ def test_the_estimators_take_factors(estimator):
     assert_close(estimator.predict_proba(pl.DataFrame(COLUMNS)[:, ::-1]), expected, 1e-6)
 
 
+@pytest.mark.parametrize("make", [LogisticClassifier, LogisticClassifierCV])
+def test_a_failed_refit_leaves_the_last_fit_whole(make):
+    estimator = make(**({} if make is LogisticClassifier else dict(lmbd=[0.1], cv=2))).fit(FRAME, y)
+    before = estimator.predict_proba(FRAME)
+    with pytest.raises(ValueError, match="only one class"):
+        estimator.fit(FRAME.iloc[:, ::-1], 0 * y)
+    assert (estimator.predict_proba(FRAME) == before).all()
+
+
+def test_a_row_is_read_by_its_names():
+    numeric = lgx.LogisticRegression([0.1, -0.002], 0.5, lgx.Encoder.of(FRAME[["age", "year"]]))
+    for model in MODEL, numeric:
+        row, expected = FRAME.iloc[7, ::-1], lgx.logits(model, FRAME)[7]
+        assert_close(lgx.logits(model, row), expected, 1e-6)
+        assert_close(model(row), expected, 1e-6)
+        with pytest.raises(ValueError, match="lacks the column 'age'"):
+            model(row.drop("age"))
+
+
+def test_labels_in_another_order_than_the_weights_are_refused():
+    values = pd.Series(np.arange(1.0, 7), NAMES[::-1])
+    for options in (
+        dict(l2=values),
+        dict(penalty=lgx.Bounds(upper=values)),
+        dict(penalty=lgx.Quadratic(1.0, values)),
+        dict(penalty=lgx.GroupLasso(1.0, values)),
+        dict(penalty=lgx.Prior(pd.Series(1.0, ["bias", *NAMES]))),
+    ):
+        with pytest.raises(ValueError, match="in another order"):
+            lgx.fit(pl.DataFrame(COLUMNS), y, **options)
+        with pytest.raises(ValueError, match="in another order"):
+            lgx.loss(MODEL, TABLE, y, **options)
+    in_order = dict(l2=values[::-1], penalty=lgx.Prior(pd.Series(1.0, [*NAMES, "bias"])))
+    plain = dict(l2=values.to_numpy()[::-1], penalty=lgx.Prior(np.ones(7)))
+    assert lgx.loss(MODEL, FRAME.iloc[:, ::-1], y, **in_order) == lgx.loss(MODEL, FRAME, y, **plain)
+    with pytest.raises(ValueError, match="in another order"):
+        lgx.fit_path(FRAME, y, penalty_factor=values)
+    with pytest.raises(ValueError, match="in another order"):
+        lgx.wald_test(MODEL, np.eye(7), pd.DataFrame(np.eye(7), columns=["bias", *NAMES]))
+
+
+@pytest.mark.slow
+def test_a_summary_of_the_columns_in_another_order_is_refused():
+    other = lgx.fit(FRAME.iloc[:, ::-1], y).model
+    with pytest.raises(ValueError, match="in another order"):
+        lgx.marginal_effects(MODEL, lgx.summary(other, FRAME, y), FRAME)
+
+
+@pytest.mark.slow
+def test_a_posterior_reads_the_next_frame_as_its_model_does():
+    prior = lgx.posterior(lgx.fit(FRAME, y).model, FRAME, y)
+    rows = np.flatnonzero(FRAME.town > "a")  # Alone, they would have another reference.
+    found = lgx.fit(FRAME.iloc[rows, ::-1], ~y[rows], penalty=prior).model
+    expected = lgx.fit(DUMMIES[rows], ~y[rows], penalty=prior).model
+    assert found.encoder == ENCODER
+    assert_close(lgx.logits(found, FRAME), lgx.logits(expected, DUMMIES), 1e-3)
+    for message, frame in {
+        "level 'e'": FRAME.replace("d", "e"),
+        "without the columns 'new'": FRAME.assign(new=1.0),
+        "another encoder": lgx.Encoder.of(FRAME.iloc[:, ::-1])(FRAME),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            lgx.fit(frame, y, penalty=prior)
+
+    def update(prior, rows):
+        batch = TABLE[rows], jnp.asarray(y)[rows]
+        return lgx.posterior(lgx.fit(*batch, penalty=prior).model, *batch, penalty=prior), None
+
+    for first in prior, lgx.Prior(np.eye(7)):
+        last = jax.eval_shape(
+            lambda first: jax.lax.scan(update, first, jnp.arange(300).reshape(2, 150))[0], first
+        )
+        assert jax.tree.structure(last) == jax.tree.structure(first)
+
+
 def test_a_saved_model_comes_back_whole_in_a_fresh_process(tmp_path):
     with jax.enable_x64(True):
         stack = lgx.SoftmaxRegression(rng.normal(size=(2, 3, 6)), None, ENCODER)

@@ -1,5 +1,6 @@
 """The two models: plain, immutable data."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .arrays import after_reading, as_floats, widest
+from .labels import is_named_row
 from .transforms import T, is_traced, numpy_promotion
 
 
@@ -157,7 +159,9 @@ def _on_device(value: Any, dtype: DTypeLike | None = None) -> Array:
 
 def _apply(model: Model, x: Any) -> Array:
     check_model(model)
+    x = model.encoder(x) if model.encoder is not None and is_named_row(x) else x
     if hasattr(x, "codes") and x.shape == model.weights.shape[-1:]:  # One row of a `Table`.
+        x = dataclasses.replace(x, numbers=as_floats(x.numbers, "x"))
         with numpy_promotion():
             return x._features().times(model.weights) + (0 if model.bias is None else model.bias)
     x = as_floats(x, "x")

@@ -11,9 +11,17 @@ from .._core.models import Model, check_model, with_encoder
 from .._core.transforms import is_outside_any_trace, is_traced
 from .._engine import EarlyStopping, Options, as_solver
 from .._objective import Problem
-from .encoder import Encoder, check_same_columns, encode_anew, names_of
+from .custom import prior_among
+from .encoder import Encoder, check_same_columns, encode_anew, encode_for_prior, names_of
 from .features import check_rounding, unwrap_table
-from .problem import OBJECTIVE, as_likelihood, check_alignment, check_keywords, make_problem
+from .problem import (
+    OBJECTIVE,
+    as_likelihood,
+    check_alignment,
+    check_keywords,
+    check_penalties,
+    make_problem,
+)
 from .tables import Names
 from .validation import Validation
 
@@ -49,11 +57,16 @@ def read_arguments(
     """Raises on any wrong shape, dtype or combination."""
     check_keywords(objective, OBJECTIVE | {"use_bias"})
     check_alignment(X, y, objective)
-    X, encoder = encode_anew(X, as_flag(objective.get("use_bias", True), "use_bias"))
+    use_bias = as_flag(objective.get("use_bias", True), "use_bias")
+    if (prior := prior_among(objective.get("penalty"))) and prior._encoder is not None:
+        X, encoder = encode_for_prior(prior._encoder, X)
+    else:
+        X, encoder = encode_anew(X, use_bias)
+    check_penalties(encoder, X, objective)
     names, X = names_of(encoder, X), unwrap_table(X)
     held_out_names = names
     problem = make_problem(X, y, as_likelihood(n_classes), **objective)
-    check_rounding(X, problem.X, problem.sample_weight, names)
+    check_rounding(X, problem, names)
 
     solver = as_solver(solver, problem)
     if isinstance(early_stopping, Validation):

@@ -28,6 +28,12 @@ def as_penalties(given: Any, name: str) -> tuple[Any, ...]:
     return tuple(given)
 
 
+def prior_among(penalty: Any) -> Prior | None:
+    """The first `Prior` in that argument, or the first that knows its columns."""
+    priors = [each for each in as_penalties(penalty, "penalty") if isinstance(each, Prior)]
+    return min(priors, key=lambda prior: prior._encoder is None, default=None)
+
+
 @numpy_promotion()
 def read_terms(given: list[Any], problem: Problem) -> tuple[Term | PriorTerm, ...]:
     classes, d = problem.likelihood.by_class, problem.X.shape[1]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.arrays import as_flag, as_numbers, take_rows
+from .._core.labels import is_named_row, is_pandas
 from .._core.transforms import is_traced
 from .._designs import CodedMatrix, DenseMatrix, Features, Span
 from .factors import check_text, factorise, kind_of, renumber
@@ -91,7 +92,9 @@ class Encoder:
         return jnp.repeat(jnp.stack([jnp.asarray(each, float) for each in given]), np.array(counts))
 
     def __call__(self, frame: Any) -> "Table":
-        """The `Table` of a frame's rows."""
+        """The `Table` of a frame's rows, or of one row as a pandas Series."""
+        if is_named_row(frame):
+            return self(frame.to_frame().T.infer_objects())[0]
         if not has_names(frame):
             raise TypeError(
                 f"An Encoder takes a frame with named columns, not {type(frame).__name__}."
@@ -214,14 +217,26 @@ def encode_anew(X: Any, use_bias: Any = True, unseen: str = "error") -> tuple[An
     return encoder._encode(X, codes) if codes else X, encoder
 
 
+def encode_for_prior(encoder: Encoder, X: Any) -> tuple[Any, Encoder | None]:
+    """The same for a fit whose `Prior` is on the coefficients of this `encoder`."""
+    if not has_names(X):
+        return encode_anew(X)
+    if new := [repr(name) for name in column_names(X) or () if name not in encoder.columns]:
+        raise ValueError(
+            f"The `Prior` is the posterior of a model without the columns {listed(new)}. Drop "
+            "them, or start again from a first fit that has them."
+        )
+    return encode_with(encoder, X), encoder
+
+
 def encode_with(encoder: Encoder | None, X: Any) -> Any:
     """`X` in the columns of `encoder`. What has no names is taken as encoded already."""
     if encoder is not None and isinstance(X, Table):
         check_same_columns(encoder, X.encoder, "The Table")
         return X
-    if encoder is None or not has_names(X):
+    if encoder is None or not (has_names(X) or is_named_row(X)):
         return X
-    if encoder.levels:
+    if encoder.levels or is_named_row(X):
         return encoder(X)
     if column_names(X) == encoder.columns:
         return X
@@ -238,9 +253,14 @@ def check_same_columns(ours: Encoder, theirs: Encoder, what: str) -> None:
         )
 
 
+def encoder_of(encoder: Encoder | None, X: Any) -> Encoder | None:
+    """A model's `encoder`, or else that of its rows."""
+    return X.encoder if encoder is None and isinstance(X, Table) else encoder
+
+
 def names_of(encoder: Encoder | None, X: Any) -> tuple[Any, ...] | None:
     """A name for each column of the encoded `X`, if there are any."""
-    encoder = X.encoder if encoder is None and isinstance(X, Table) else encoder
+    encoder = encoder_of(encoder, X)
     return column_names(X) if encoder is None else encoder.names
 
 
@@ -251,7 +271,7 @@ def _learn(
     columns, levels, codes = column_names(frame) or (), {}, {}
     _find(frame, columns)
     # To take a column out of pandas costs as much as to read 10,000 rows.
-    dtypes = frame.dtypes if hasattr(type(frame), "iloc") else [None] * len(columns)
+    dtypes = frame.dtypes if is_pandas(frame) else [None] * len(columns)
     for name, dtype in zip(columns, dtypes, strict=True):
         if name not in categorical and isinstance(dtype, np.dtype) and dtype.kind != "O":
             continue
@@ -265,7 +285,7 @@ def _learn(
 
 
 def _select(frame: Any, names: list[str]) -> Any:
-    return frame[names] if hasattr(type(frame), "iloc") else frame.select(names)
+    return frame[names] if is_pandas(frame) else frame.select(names)
 
 
 def _find(frame: Any, names: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from .._core.arrays import as_floats, as_numbers
 from .._core.transforms import is_traced, numpy_promotion
 from .._designs import ChoiceMatrix, Choices, DenseMatrix, Features, SparseMatrix
+from .._objective import Problem
 from .encoder import Table
 from .tables import Entries, Names, column_names, describe_column, read_table
 
@@ -57,39 +58,56 @@ def read_floats(value: Any, name: str, dtype: DTypeLike | None = None) -> Any:
     return as_floats(value if column_names(value) is None else read_table(value, name), name, dtype)
 
 
-def check_rounding(original: Any, X: Features, sample_weight: Any, names: Names) -> None:
+def check_rounding(original: Any, problem: Problem, names: Names) -> None:
     """Timestamps a few seconds apart, say, differ in float64 and not in float32."""
+    X, weight = problem.X, problem.sample_weight
     if X.dtype != np.float32 or not X.shape[1] or is_traced(X):
         return
-    if isinstance(original, Table) and isinstance(original.numbers, np.ndarray):
-        numeric = (name for name in original.encoder.columns if name not in original.encoder.levels)
-        exact, positions = original.numbers, [*map(original.encoder.sources.index, numeric)]
-    elif isinstance(original, Entries) or _is_scipy(original):
-        exact, positions = _full_columns(original)
-    elif isinstance(original, np.ndarray | list | tuple):
-        exact, positions = as_numbers(original, "X"), np.arange(X.shape[1])
-    else:
+    exact, positions = _unrounded(original, problem)
+    if exact is None or exact.dtype.itemsize < 4 or exact.dtype == np.float32:
         return
-    if exact.dtype.itemsize < 4 or exact.dtype == np.float32:
-        return
-    known = isinstance(sample_weight, np.ndarray)
-    rows = np.flatnonzero(sample_weight > 0) if known else np.arange(len(exact))
+    rows = np.flatnonzero(weight > 0) if isinstance(weight, np.ndarray) else np.arange(len(exact))
     if not len(rows):
         return
+
+    def spread_of(values: np.ndarray) -> np.ndarray:
+        """A choice is made within a row, so only that row's options need to differ."""
+        return np.ptp(values, axis=1).max(0) if X.options else np.ptp(values, axis=0)
+
     # Unless it is coarse beside the size of a few rows' values, rounding cannot be beside all.
-    few = exact[rows[:: max(len(rows) // _PROBED_ROWS, 1)]]
+    few, others = exact[rows[:: max(len(rows) // _PROBED_ROWS, 1)]], tuple(range(exact.ndim - 1))
     with np.errstate(invalid="ignore", over="ignore"):
-        suspects = np.flatnonzero(np.ptp(few.astype(float), axis=0) < _NARROW * np.abs(few[0]))
-        values = exact[np.ix_(rows, suspects)].astype(float)
-        spread, error = np.ptp(values, axis=0), np.abs(values - np.float32(values)).max(0)
-        varies = spread > _CONSTANT * np.abs(values[0])
-    erased = (error > _MOST_ERASED * spread) & varies & (error < np.inf)
+        size = np.abs(few.astype(float)).max(others)
+        suspects = np.flatnonzero(spread_of(few.astype(float)) < _NARROW * size)
+        values = exact[..., suspects][rows].astype(float)
+        spread, error = spread_of(values), np.abs(values - np.float32(values)).max(others)
+    erased = (error > _MOST_ERASED * spread) & (error < np.inf)
+    erased &= spread > _CONSTANT * size[suspects]
     if erased.any():
         column = describe_column(positions[suspects[erased.argmax()]], names)
         raise ValueError(
             f"Column {column} of `X` varies too little for its size to survive in float32. "
-            "Subtract its mean first, or enable JAX's 64-bit mode."
+            f"Subtract its mean {'in each row ' * bool(X.options)}first, or enable JAX's 64-bit "
+            "mode."
         )
+
+
+def _unrounded(original: Any, problem: Problem) -> tuple[Any, Any]:
+    """The columns that the user holds on the host, or None, and their positions."""
+    everywhere = np.arange(problem.X.shape[1])
+    if isinstance(original, Table) and isinstance(original.numbers, np.ndarray):
+        numeric = (name for name in original.encoder.columns if name not in original.encoder.levels)
+        return original.numbers, [*map(original.encoder.sources.index, numeric)]
+    if isinstance(original, Entries) or _is_scipy(original):
+        return _full_columns(original)
+    if isinstance(original, np.ndarray | list | tuple):
+        return as_numbers(original, "X"), everywhere
+    if isinstance(original, Choices) and isinstance(original.features, np.ndarray):
+        X = ChoiceMatrix(original.features)
+        if not (problem.offset is None or is_traced(problem.offset) or X.dtype == np.float32):
+            X = X.without(problem.likelihood.log_loss.is_mask(np.asarray(problem.offset).T))
+        return X.values, everywhere
+    return None, everywhere
 
 
 def _full_columns(X: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.arrays import as_count, as_flag, widest
+from .._core.labels import labels_of
 from .._core.models import Model, check_model
 from .._designs import DenseMatrix, Features
 from .._likelihoods import Binary, Conditional, Likelihood, LogLoss, Softmax, likelihood_of
 from .._newton import check_matrix_size
 from .._objective import Problem
 from .._penalties import LassoByClass, Penalty, Prior, RidgeByClass
-from .custom import as_penalties, check_combination, read_terms, with_loss
-from .encoder import encode_with
+from .custom import as_penalties, check_combination, prior_among, read_terms, with_loss
+from .encoder import Encoder, check_same_columns, encode_with, encoder_of, names_of
 from .features import as_features, is_half_precision, read_floats
 from .row_data import read_row_data
-from .tables import check_indexes
+from .tables import check_indexes, check_labels
 
 OBJECTIVE = {"l2", "l1", "sample_weight", "offset", "penalize_bias", "penalty", "loss_fn", "firth"}
 OBJECTIVE |= {"standardize", "row_data"}
@@ -52,7 +53,7 @@ def make_problem(
     n, d = X.shape
     if d == 0:  # A sparse matrix stores at least one entry.
         X = DenseMatrix(np.zeros((n, 0), X.dtype))
-    has_prior = any(isinstance(each, Prior) for each in as_penalties(penalty, "penalty"))
+    has_prior = prior_among(penalty) is not None
     if n == 0 and has_prior and not X.options:  # The same as one row of no weight.
         X, y, sample_weight, offset, n = DenseMatrix(np.zeros((1, d), X.dtype)), [0], [0], None, 1
     if n == 0:
@@ -111,7 +112,9 @@ def make_problem(
 
 def problem_for(model: Model, X: Any, y: Any, **objective: Any) -> Problem:
     """The problem that `model` belongs to, in the wider of its dtype and X's."""
+    check_model(model)
     check_alignment(X, y, objective)
+    check_penalties(model.encoder, X, objective)
     X = features_for(model, X)
     return make_problem(
         X, y, likelihood_of(model, X.options), use_bias=model.bias is not None, **objective
@@ -119,11 +122,18 @@ def problem_for(model: Model, X: Any, y: Any, **objective: Any) -> Problem:
 
 
 def check_alignment(X: Any, y: Any, arguments: dict[str, Any]) -> None:
-    def pick(*names: str) -> dict[str, Any]:
-        return {name: arguments.get(name) for name in names}
+    per_row = "sample_weight", "offset", "clusters", "folds", "row_data"
+    check_indexes(dict(X=X, y=y) | {name: arguments.get(name) for name in per_row})
 
-    per_row = dict(X=X, y=y) | pick("sample_weight", "offset", "clusters", "folds", "row_data")
-    check_indexes(per_row, pick("l2", "l1", "penalty_factor"))
+
+def check_penalties(encoder: Encoder | None, X: Any, objective: dict[str, Any]) -> None:
+    """Refuse those that were made for other columns, or for another order of them."""
+    penalties, encoder = as_penalties(objective.get("penalty"), "penalty"), encoder_of(encoder, X)
+    labels = {name: labels_of(objective.get(name)) for name in ("l2", "l1")}
+    check_labels(names_of(encoder, X), labels | dict(penalty=labels_of(*penalties)))
+    for prior in (each for each in penalties if isinstance(each, Prior)):
+        if encoder is not None and prior._encoder is not None:
+            check_same_columns(encoder, prior._encoder, "The `Prior`")
 
 
 def features_for(model: Model, X: Any) -> Features:

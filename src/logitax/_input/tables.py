@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.arrays import expose_missing, is_missing, not_numbers, read_numbers
+from .._core.labels import Labels, is_pandas
 
 Names = tuple[Any, ...] | None  # Of a table's columns.
 
@@ -30,13 +31,13 @@ def column_names(X: Any) -> Names:
     """None unless `X` is a table. The type is asked, since pandas makes attributes of columns."""
     if hasattr(type(X), "column_names"):
         return tuple(X.column_names)
-    if hasattr(type(X), "get_columns") or (hasattr(type(X), "iloc") and X.ndim == 2):
+    if hasattr(type(X), "get_columns") or (is_pandas(X) and X.ndim == 2):
         return tuple(X.columns)
     return None
 
 
 def columns_of(table: Any) -> list[Any]:
-    if hasattr(type(table), "iloc"):
+    if is_pandas(table):
         return [column for _, column in table.items()]
     return table.get_columns() if hasattr(table, "get_columns") else table.columns
 
@@ -69,7 +70,7 @@ def read_table(
         keep_sparse: whether pandas' sparse columns may give `Entries`, where that saves memory.
         lenient: whether to take categories and text that spell numbers, as scikit-learn does.
     """
-    if hasattr(type(table), "iloc"):
+    if is_pandas(table):
         dtypes = set(table.dtypes)
         if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
             return table.to_numpy(float_type(dtypes))  # Nothing to mend, and often no copy.
@@ -102,25 +103,30 @@ def read_column(column: Any, where: str, *, lenient: bool = False) -> np.ndarray
     return read_numbers(array, where, lenient=lenient)
 
 
-def check_indexes(per_row: dict[str, Any], per_feature: dict[str, Any] | None = None) -> None:
+def check_indexes(per_row: dict[str, Any]) -> None:
     """Refuse pandas arguments that were sorted or shuffled apart, which pandas would realign."""
-    indexes = {f"The index of `{name}`": value.index for name, value in _from_pandas(per_row)}
-    features = {f"The index of `{name}`": value.index for name, value in _from_pandas(per_feature)}
-    if "The index of `X`" in indexes and per_row["X"].ndim == 2:
-        features["The column index of `X`"] = per_row["X"].columns
-    for labels in indexes, features:
-        for (one, a), (other, b) in itertools.combinations(labels.items(), 2):
-            comparable = len(a) == len(b) and a.nlevels == b.nlevels
-            if comparable and not a.equals(b) and a.isin(b).all() and b.isin(a).all():
-                raise ValueError(
-                    f"{one} has the same labels as t{other[1:]}, in another order. logitax "
-                    "matches by position. To match by label, reorder one with `.loc`; if the "
-                    "positions are right, pass `.to_numpy()`."
-                )
+    indexes = {name: value.index for name, value in per_row.items() if is_pandas(value)}
+    for (one, a), (other, b) in itertools.combinations(indexes.items(), 2):
+        comparable = len(a) == len(b) and a.nlevels == b.nlevels
+        if comparable and not a.equals(b) and a.isin(b).all() and b.isin(a).all():
+            raise _in_another_order(f"The index of `{one}`", f"the index of `{other}`")
 
 
-def _from_pandas(arguments: dict[str, Any] | None) -> list[tuple[str, Any]]:
-    return [item for item in (arguments or {}).items() if hasattr(type(item[1]), "iloc")]
+def check_labels(names: Names, per_weight: dict[str, tuple[Labels, ...]]) -> None:
+    """The same for the labels of arguments, beside the weights' `names`. A bias may follow them."""
+    orders = [] if names is None else [("the weights", names)]
+    orders += [(f"`{name}`", labels) for name, each in per_weight.items() for labels in each]
+    for (one, a), (other, b) in itertools.combinations(orders, 2):
+        short, long = sorted((a, b), key=len)
+        if long[: len(short)] != short and set(short) <= set(long):
+            raise _in_another_order(f"An index in {other}", one)
+
+
+def _in_another_order(one: str, other: str) -> ValueError:
+    return ValueError(
+        f"{one} has the same labels as {other}, in another order. logitax matches by position. To "
+        "match by label, reorder one with `.loc`; if the positions are right, pass `.to_numpy()`."
+    )
 
 
 def _stored_part(column: Any) -> tuple[np.ndarray | None, Any]:

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import as_parameter
+from .._core.labels import Labelled, labels_of
 from .interface import ProximalPenalty, Weights, check_per_feature
 
 
-class Bounds(ProximalPenalty):
+class Bounds(ProximalPenalty, Labelled):
     """The constraint `lower <= w <= upper`, which a fit meets exactly. The bias is not bounded.
 
     The limits are on the weights of your own columns, even with `standardize=True`.
@@ -26,6 +27,7 @@ class Bounds(ProximalPenalty):
 
     def __init__(self, lower: Any = -float("inf"), upper: Any = float("inf")):
         self.lower, self.upper = as_parameter(lower, "lower"), as_parameter(upper, "upper")
+        self._labels = labels_of(lower, upper)
 
     def value(self, weights: Weights) -> Float[Array, ""]:
         inside = (self.prox(weights, 1.0) == weights).all()

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import as_parameter, number_labels
 from .._core.control import keeping_its_rule, while_loop
+from .._core.labels import Labelled, labels_of
 from .._core.transforms import is_traced, numpy_promotion
 from .interface import ProximalPenalty, Weights
 from .root import root_of
@@ -18,7 +19,7 @@ from .root import root_of
 _MOST_NEWTON_STEPS = 30
 
 
-class GroupLasso(ProximalPenalty):
+class GroupLasso(ProximalPenalty, Labelled):
     """The penalty `strength * sum(sqrt(features in g) * norm(w[g]) for g in groups)`.
 
     A dropped group is exactly zero. In a softmax a group spans all classes.
@@ -39,6 +40,7 @@ class GroupLasso(ProximalPenalty):
             raise TypeError("`groups` fixes shapes, so it cannot be traced. Close over it.")
         self.strength = as_parameter(strength, "strength")
         self.groups = None if groups is None else tuple(number_labels(groups, "groups").tolist())
+        self._labels = labels_of(groups)
 
     def value(self, weights: Weights) -> Float[Array, ""]:
         return (

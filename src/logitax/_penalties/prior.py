@@ -16,13 +16,14 @@ from jaxtyping import Array, Bool, Float
 from .._core.arrays import as_floats, as_parameter
 from .._core.exact import about, add_to_last
 from .._core.kernels import contract, identity
+from .._core.labels import Labelled, labels_of
 from .._core.transforms import numpy_promotion
 from .quadratic import is_definite, is_semi_definite
 from .root import root_of
 from .term import Scalar, SmoothTerm, Theta
 
 
-class Prior(eqx.Module):
+class Prior(Labelled):
     """A Gaussian on a model's `p` coefficients: the weights and then the bias, in your own units.
 
     It is a `penalty` that is weighed against the total loss, not the mean, so it means the same as
@@ -38,10 +39,12 @@ class Prior(eqx.Module):
     mean: Any
     _basis: Any  # Zeros stand for the identity, so that a gradient's `precision` reads rightly.
     _center: Any
+    _encoder: Any = eqx.field(static=True, default=None)  # A posterior's, from a frame.
 
     def __init__(self, precision: Any, mean: Any = 0.0):
         self._middle, self.mean = as_parameter(precision, "precision"), as_parameter(mean, "mean")
-        self._basis = self._center = None
+        self._basis = self._center = self._encoder = None
+        self._labels = labels_of(precision, mean)
         if len(shape := self._middle.shape) > 1 and shape[-1] == shape[-2]:
             self._basis, self._center = (
                 np.zeros(s, self._middle.dtype) for s in (shape, shape[:-1])
@@ -69,9 +72,12 @@ class Prior(eqx.Module):
         )
 
 
-def factored_prior(middle: Array, mean: Array, basis: Array, center: Array) -> Prior:
+def factored_prior(
+    middle: Array, mean: Array, basis: Array, center: Array, encoder: Any, labels: Any = ()
+) -> Prior:
     prior = object.__new__(Prior)
     vars(prior).update(_middle=middle, mean=mean, _basis=basis, _center=center)
+    vars(prior).update(_encoder=encoder, _labels=labels)
     return prior
 
 

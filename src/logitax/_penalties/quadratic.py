@@ -7,12 +7,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.arrays import as_parameter
 from .._core.kernels import lane_by_lane
+from .._core.labels import Labelled, labels_of
 from .interface import SmoothPenalty, Weights, check_per_feature
 
 _ROUNDING = 3e-5  # Of a float32 matrix's eigenvalues, once its diagonal is one.
 
 
-class Quadratic(SmoothPenalty):
+class Quadratic(SmoothPenalty, Labelled):
     """The penalty `(w - mean)' P (w - mean) / 2`, summed over the classes of a softmax.
 
     Args:
@@ -28,6 +29,7 @@ class Quadratic(SmoothPenalty):
     def __init__(self, precision: Any, mean: Any = None):
         self.precision = as_parameter(precision, "precision")
         self.mean = None if mean is None else as_parameter(mean, "mean")
+        self._labels = labels_of(precision, mean)
 
     @property
     def is_diagonal(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]

@@ -1,8 +1,10 @@
 """What the estimators share: reading the data, keeping a fit, and predicting from it."""
 
 import contextlib
+import functools
 import numbers
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,6 +19,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import logitax as lgx
 
 from .._core.arrays import expose_missing, number_labels
+from .._core.labels import is_named_row
 from .._core.models import with_encoder
 from .._core.warn import warn
 from .._input import (
@@ -31,6 +34,8 @@ from .._input import (
     read_column,
     read_table,
 )
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _VALIDATION: dict[str, Any] = dict(accept_sparse="csr", dtype=[np.float64, np.float32])
 _OUR_NAMES = {
@@ -118,7 +123,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             is_coded = self.encoder_ is not None and (
                 isinstance(X, lgx.Table) or bool(self.encoder_.levels)
             )
-            encoded = encode_with(self.encoder_, X) if is_coded else X
+            encoded = encode_with(self.encoder_, X) if is_coded and not is_named_row(X) else X
         if is_coded:
             return self._validate_coded(encoded, y, reset=reset)
         if (names := column_names(X)) is None:
@@ -155,7 +160,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
-            raise ValueError(f"`y` has only one class, {classes[0]!r}; at least two are needed.")
+            raise ValueError(
+                f"`y` has only one class, {classes.tolist()[0]!r}; at least two are needed."
+            )
         return X, classes, labels, self._weights(sample_weight, classes, labels)
 
     def _keep(self, result: lgx.FitResult, classes: np.ndarray, one_vs_rest: bool) -> None:
@@ -192,6 +199,22 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             if not (np.isfinite(weight).all() and weight.min() >= 0 and weight.any()):
                 raise ValueError("`class_weight` must be finite, not negative and not all zero.")
         return weight / weight.max()
+
+
+def all_or_nothing(fit: Method) -> Method:
+    """A `fit` that fails leaves the last one whole, and not its weights beside new columns."""
+
+    @functools.wraps(fit)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before = dict(vars(self))
+        try:
+            return fit(self, *args, **kwargs)
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    return cast(Method, guarded)
 
 
 def is_float64(X: Any) -> bool:

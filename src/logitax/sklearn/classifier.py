@@ -13,7 +13,14 @@ import logitax as lgx
 from .._core.transforms import is_traced
 from .._input import describe_separation, raise_if_invalid, read_arguments
 from .._tasks.fit import fit_silently
-from .base import LinearClassifier, as_model, check_numbers, is_float64, warn_as_estimator
+from .base import (
+    LinearClassifier,
+    all_or_nothing,
+    as_model,
+    check_numbers,
+    is_float64,
+    warn_as_estimator,
+)
 
 
 class LogisticClassifier(LinearClassifier):
@@ -76,6 +83,7 @@ class LogisticClassifier(LinearClassifier):
         self.warm_start = warm_start
         self.unseen = unseen
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LogisticClassifier":
         """Fit rows `X`, `(n, d)`, to labels `y`, `(n,)`, with optional weights, `(n,)`."""
         options = self._fit_options()

@@ -19,7 +19,7 @@ from .._input import check_indexes, failures
 from .._objective import SCORES
 from .._tasks.cross_validation import cross_validate_silently
 from .._tasks.path import fit_path_silently
-from .base import LinearClassifier, check_numbers, is_float64, warn_as_estimator
+from .base import LinearClassifier, all_or_nothing, check_numbers, is_float64, warn_as_estimator
 
 _SCORES = {
     "accuracy": "error",
@@ -88,6 +88,7 @@ class LogisticClassifierCV(LinearClassifier):
         self.class_weight = class_weight
         self.unseen = unseen
 
+    @all_or_nothing
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
     ) -> "LogisticClassifierCV":

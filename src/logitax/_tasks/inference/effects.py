@@ -20,7 +20,7 @@ from ..._core.models import Model, pack, with_encoder, without_nan
 from ..._core.stages import run
 from ..._core.transforms import Static, is_traced
 from ..._designs import Block, Frame, Span
-from ..._input import Table, check_alignment, features_for, problem_for
+from ..._input import check_alignment, encoder_of, features_for, problem_for
 from ..._likelihoods import Logits
 from ..._objective import Form, Objective, Problem, Rows, make_objective
 from ..._penalties import Theta
@@ -102,7 +102,7 @@ def marginal_effects(
     problem = problem_for(model, features, np.zeros(features.shape[:1]), **per_row)
     if problem.offset is not None and problem.likelihood.shape:  # Any class that is not masked.
         problem = problem.replace(y=problem.offset.argmax(0).astype(problem.dtype))
-    encoder = model.encoder or (X.encoder if isinstance(X, Table) else None)
+    encoder = encoder_of(model.encoder, X)
     given = read_covariance(covariance, model, problem.dtype)
     level = read_level(level, problem.dtype)
     arguments = problem, with_encoder(model, None), given, level, Static(encoder and encoder._spans)

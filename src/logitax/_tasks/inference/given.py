@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Array
 
 from ..._core.arrays import as_floats
+from ..._core.labels import labels_of
 from ..._core.models import Model, pack
 from ..._core.transforms import Static, is_traced
-from ..._input import as_feature_names, names_of, read_floats
+from ..._input import as_feature_names, check_labels, names_of, read_floats
 from .factor import Factor, rounding_of
 from .levels import MANY_LEVELS
 from .summary import Summary
@@ -23,8 +24,15 @@ LOST_IN_ROUNDING = (
 
 
 def read_covariance(covariance: Any, model: Model, dtype: Any, needs_levels: bool = True) -> Given:
+    names = names_of(model.encoder, None)
     if not isinstance(covariance, Summary):
+        check_labels(names, dict(covariance=labels_of(covariance)))
         return _read_matrix(covariance, model, dtype)
+    if names and (theirs := covariance.names[: len(names)]) != names and set(theirs) == set(names):
+        raise ValueError(
+            "`covariance` is the Summary of a model whose columns are in another order. Pass this "
+            "model's."
+        )
     if covariance.factor is None:
         raise ValueError("This Summary was made before version 0.3.0. Call `summary` again.")
     factor = Factor(*(as_floats(each, "covariance", dtype) for each in covariance.factor))

@@ -8,6 +8,8 @@ from jaxtyping import Array, Bool, Float
 
 from ..._core.models import Model, pack
 from ..._core.stages import stage
+from ..._core.transforms import is_traced
+from ..._input import encoder_of, prior_among
 from ..._newton import check_matrix_size, hessian_at
 from ..._penalties import Prior, Scalar, SmoothTerm, Theta, factored_prior
 from .fitted import Fitted, Verdict, ask, matmul, read_bayesian_fit, report
@@ -21,7 +23,8 @@ def posterior(model: Model, X: Any, y: Any, **objective: Any) -> Prior:
 
     Its mean is `model`, and its precision the Hessian of the total objective there. For `p`
     coefficients those have the shapes `(p,)` and `(p, p)`, or in a softmax `(k, p)` and
-    `(k * p, k * p)`. `lax.scan` can carry it from a `Prior` of the same shapes.
+    `(k * p, k * p)`. `lax.scan` can carry it from a `Prior` of the same shapes. That of a
+    frame's model knows its columns, and reads the next frame as the model does.
 
     A coefficient that neither the penalties nor the data identify raises `ValueError`, or gives NaN
     inside a trace. A `model` that is not the optimum gives a `ConvergenceWarning`.
@@ -34,11 +37,14 @@ def posterior(model: Model, X: Any, y: Any, **objective: Any) -> Prior:
     """
     problem = read_bayesian_fit("posterior", model, X, y, objective, "firth")
     check_matrix_size(problem.size, "posterior", "Use `laplace_samples`, or fewer features.")
-    prior, verdict, is_identified = ask(_posterior, problem, model)
+    parts, verdict, is_identified = ask(_posterior, problem, model)
     report(verdict, problem, model, X, warns=False)
     report_unidentified("posterior", is_identified)
     report(verdict, problem, model, X)
-    return prior
+    earlier = prior_among(objective.get("penalty"))
+    if earlier is not None and is_traced(parts):  # A scan's carry must keep its structure.
+        return factored_prior(*parts, earlier._encoder, earlier._labels)
+    return factored_prior(*parts, encoder_of(model.encoder, X) or (earlier and earlier._encoder))
 
 
 class _HoldShifts(SmoothTerm):
@@ -64,7 +70,7 @@ class _HoldShifts(SmoothTerm):
 
 
 @stage
-def _posterior(fitted: Fitted) -> tuple[Prior, Verdict, Array]:
+def _posterior(fitted: Fitted) -> tuple[tuple[Array, Array, Array, Array], Verdict, Array]:
     problem, model = fitted.problem, fitted.model
     objective, theta = in_the_limit(fitted), fitted.theta
     if objective.loss.by_class:
@@ -82,5 +88,5 @@ def _posterior(fitted: Fitted) -> tuple[Prior, Verdict, Array]:
     is_identified = information.is_complete(fitted)
     middle = jnp.where(is_identified, problem.total_weight() * information.hessian, jnp.nan)
     mean = pack(model).astype(theta.dtype)
-    prior = factored_prior(middle, mean, root, jnp.broadcast_to(center, theta.shape).ravel())
-    return prior, fitted.verdict(), is_identified
+    parts = middle, mean, root, jnp.broadcast_to(center, theta.shape).ravel()
+    return parts, fitted.verdict(), is_identified
