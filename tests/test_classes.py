@@ -102,3 +102,12 @@ def test_probabilities_computed_in_bfloat16_are_labels():
         assert_close(lgx.fit(X, labels, n_classes=3, l2=0.01).model.weights, exact.weights, 5e-3)
     with pytest.raises(ValueError, match=r"sums to 0\.99"):
         lgx.fit(X, np.full((200, 3), 0.33), n_classes=3, l2=0.01)
+
+
+@pytest.mark.slow
+def test_a_row_of_no_weight_whose_class_is_absent_hides_no_separation():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 2)), rng.integers(1, 4, 200)  # Rows of padding have class 0.
+    X[:, 1] = (y == 1) & (X[:, 1] > 1)
+    result = fit_quietly(X, y, n_classes=4, offset=np.tile([-np.inf, 0, 0, 0], (200, 1)))
+    assert result.status == lgx.Status.SEPARATED

@@ -6,6 +6,7 @@ row with one of its classes; the binary model has two pairs a row, though only o
 """
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -233,5 +234,8 @@ class LogLoss(Likelihood):
 
 def multiplier(margin: Array) -> Array:
     """Minus the barrier's slope: the positive root u of `margin = 1 / u - u`."""
-    large = (jnp.sqrt(margin * margin + 4) + jnp.abs(margin)) / 2
+    # A row of no weight may have a masked label. Its square must not overflow, or zero times it
+    # would be NaN.
+    size = jnp.minimum(jnp.abs(margin), math.sqrt(jnp.finfo(margin.dtype).max) / 4)
+    large = (jnp.sqrt(size * size + 4) + size) / 2
     return jnp.where(margin > 0, 1 / large, large)
