@@ -159,3 +159,50 @@ def test_a_summary_by_name_and_as_a_frame(fitted):
     )
     with pytest.raises(KeyError, match="No rows are named 'age'"):
         table["age"]
+
+
+@pytest.mark.slow
+def test_effects_do_not_depend_on_the_form_of_either_set_of_rows():
+    rng = np.random.default_rng(0)
+    town = rng.choice(list("abc"), 200, p=[0.05, 0.9, 0.05])  # An array's column of b is centred.
+    frame, dummies = pd.DataFrame(dict(x=X[:, 0] + 9, town=town)), town[:, None] == ["b", "c"]
+    dummies = np.c_[frame.x, dummies]
+    model = lgx.fit(frame, y).model
+    expected = lgx.marginal_effects(model, lgx.summary(model, frame, y), frame)
+    at_each = [lgx.predict_proba(model, frame.assign(town=level)).mean() for level in "abc"]
+    assert_close(expected.estimate[1:], np.subtract(at_each[1:], at_each[0]), 1e-5)
+    forms = frame, dummies, scipy.sparse.csr_array(dummies)
+    for table in (lgx.summary(model, rows, y) for rows in forms):
+        for rows in forms:
+            assert_close(lgx.marginal_effects(model, table, rows), expected, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("l2", [1e-3, thorough(0.0)])
+def test_a_class_that_is_always_masked_changes_no_answer(l2):
+    frame, y = (each[4:2400:8] for each in votes())
+    mask, row = np.tile([-np.inf, 0, 0, 0, 0], (300, 1)), np.eye(8)[[6]]
+
+    def ask(labels, k, offset):
+        objective = dict(l2=l2, offset=offset)
+        model = lgx.fit(frame, labels, n_classes=k, **objective).model
+        table = lgx.summary(model, frame, labels, **objective)
+        effects = lgx.marginal_effects(model, table, frame, offset=offset)
+        test = lgx.wald_test(model, table, np.kron(np.eye(k)[-1], row))
+        evidence = lgx.log_evidence(model, frame, labels, **objective)
+        return (table.z[-4:], effects.z[-4:], test.statistic, evidence), (model, table)
+
+    found, (model, table) = ask(y + 1, 5, mask)
+    assert_close(found, ask(y, 4, None)[0], 1e-3)
+    with pytest.raises(ValueError, match="class has no rows"):
+        lgx.wald_test(model, table, "age")
+
+
+@pytest.mark.slow
+def test_a_softmax_from_statsmodels_is_reported_around_its_mean():
+    frame, y = votes()
+    A = frame[["age", "statusquo"]].to_numpy()
+    params = np.c_[np.zeros(3), sm.MNLogit(y, np.c_[A, np.ones(len(y))]).fit(disp=0).params].T
+    table = lgx.summary(lgx.SoftmaxRegression(params[:, :2], params[:, 2]), A, y)
+    assert_close(table.estimate, params - params.mean(0), 1e-6)
+    assert_close(table.z, lgx.summary(lgx.fit(A, y, n_classes=4).model, A, y).z, 1e-3)

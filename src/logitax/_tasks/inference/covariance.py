@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from ..._core.arrays import as_flag, number_labels, pad_last
 from ..._core.control import when
 from ..._core.kernels import diagonal_of
-from ..._core.models import Model
+from ..._core.models import Model, pack
 from ..._core.stages import constant, may_be, stage
 from ..._core.transforms import Static, is_traced
 from ..._designs import Span
@@ -75,6 +75,7 @@ def covariance(
 
 
 class Inference(NamedTuple):
+    estimate: Float[Array, "*k p"]
     covariance: Float[Array, "size size"] | None  # None if a factor was eliminated.
     variance: Float[Array, " size"]
     factor: Factor
@@ -233,7 +234,11 @@ def _estimate(fitted: Fitted, method: _Method, rank: Array) -> Inference:
     is_constant &= (survey.means != 0) | (fixed.design.frame.center != 0)
     penalised = ~idle_shifts(fixed, lax.stop_gradient(theta))
     loss = fitted.objective().mean_loss(theta)
+    estimate = reporter(objective, theta, method.reference)(given := pack(fitted.model))
+    if method.reference is None:  # A class with no rows keeps the bias that rules it out.
+        estimate = jnp.where(fixed.loss.without_absent(jnp.ones_like(theta)) > 0, estimate, given)
     return Inference(
+        estimate=estimate,
         covariance=matrix,
         variance=jnp.where(unknown, jnp.nan, variance),
         factor=factor._replace(middle=jnp.where(void, jnp.nan, factor.middle)),

@@ -119,14 +119,16 @@ def _effects(
     problem: Problem, model: Model, given: Given, level: Array, spans: Static
 ) -> tuple[dict[str, Array], Bool[Array, ""], Bool[Array, " d"]]:
     factor, d = as_factor(model, given), problem.X.shape[1]
-    frame = Frame(factor.center, jnp.ones_like(factor.center)).with_bias(problem.use_bias)
+    factors: tuple[Span, ...] = spans.value or ()
+    numbers = np.delete(np.arange(d), [j for span in factors for j in span.columns])
+    # A level is set or not, so it has no centre here, though the summary of an array may have one.
+    center = jnp.where(np.isin(np.arange(d), numbers), factor.center, 0)
+    frame = Frame(center, jnp.ones_like(center)).with_bias(problem.use_bias)
     objective, valid = make_objective(problem, frame, Form(False, False), None)
     model, is_number = without_nan(model)
     valid &= is_number & ~(problem.X.broken_rows() & jnp.greater(problem.row_weights, 0)).any()
     averages = _Averages(objective, about(frame.center, pack(model).astype(problem.dtype)), factor)
 
-    factors: tuple[Span, ...] = spans.value or ()
-    numbers = np.delete(np.arange(d), [j for span in factors for j in span.columns])
     levels = np.array(
         [(j, *span) for span in factors if span.size <= MANY_LEVELS for j in span.columns], np.int32
     )
@@ -202,7 +204,7 @@ class _Averages:
         of_own = slopes[0, ..., None] * ends[0] - slopes[1, ..., None] * ends[1]
         spread = self._spread(jnp.where(in_factor, of_own, of_others))
         # A separated level has no slope left, so its own weights are asked whether they are known.
-        contrasts = self.units - (self.k > 1) / self.k
+        contrasts = self.factor.balanced(self.units.reshape(self.k, self.k, 1))
         own = self._spread(contrasts * jnp.subtract(*ends.astype(contrasts.dtype)))
         return change.ravel(), spread._replace(
             is_unidentified=spread.is_unidentified | own.is_unidentified
@@ -216,5 +218,7 @@ class _Averages:
         return likelihood.curve(curvature, rows.y, unit + 0 * z)
 
     def _spread(self, gradients: Array) -> Spread:
-        spread = spread_of_combinations(self.factor, gradients.reshape(-1, self.k, self.p))
+        center = self.objective.design.frame.center
+        gradients = self.factor.recentred(gradients.reshape(-1, self.k, self.p), center)
+        spread = spread_of_combinations(self.factor, gradients)
         return spread._replace(covariance=jnp.diagonal(spread.covariance))

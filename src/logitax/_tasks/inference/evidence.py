@@ -65,14 +65,16 @@ def _evidence(fitted: Fitted, span: Static) -> tuple[Scalar, Verdict, Array, Arr
     problem, objective, theta = fitted.problem, fitted.objective(), fitted.theta
     information = information_of(fitted, span.value)
     k, total = math.prod(theta.shape[:-1]), problem.total_weight()
-    dimensions = k - (k > 1) * idle_shifts(*lax.stop_gradient((objective, theta)))
+    # A flat prior leaves out the shift of all classes, and any class that is always masked.
+    contrasts = objective.loss.without_absent(jnp.ones(k, jnp.int32)).sum() - (k > 1)
+    dimensions = jnp.where(idle_shifts(*lax.stop_gradient((objective, theta))), contrasts, k)
     in_users_units = 2 * (dimensions * jnp.log(objective.design.frame.scale)).sum()
     prior = _diagonal_prior if all(term.is_diagonal for term in problem.terms) else _general_prior
     distance, log_det, count, is_proper = prior(fitted, objective)
     value = (log_det - information.log_det - in_users_units) / 2
     value += (dimensions.sum() - count).astype(theta.dtype) / 2 * jnp.log(2 * jnp.pi / total)
     value -= total * (objective.mean_loss(theta, accurate_sum) + distance / 2)
-    is_identified = information.is_complete(fitted)
+    is_identified = information.is_complete(fitted, dimensions.sum())
     return (
         jnp.where(is_identified & is_proper, value, jnp.nan),
         fitted.verdict(),

@@ -6,13 +6,14 @@ half as many digits.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._core.arrays import pad_last
 from ..._core.devices import vary_like
 from ..._core.kernels import contract, diagonal_of
 from ..._core.tolerances import tolerances
@@ -31,6 +32,7 @@ class Factor(NamedTuple):
         rounding: for each coordinate, the variance that M may have gained or lost by rounding.
         flatness: one for the directions that the data say nothing of, where M is zero. Otherwise
             zero, or a little less to allow for the rounding in those.
+        present: one for each class that takes part, and zero for one with no rows.
         levels: for an eliminated factor, vectors whose every column is one more direction, of unit
             variance and independent of all others.
         unknown_levels: one for the levels of that factor whose own variance is not known.
@@ -41,6 +43,7 @@ class Factor(NamedTuple):
     middle: Float[Array, "q q"]
     rounding: Float[Array, " q"]
     flatness: Float[Array, " q"]
+    present: Float[Array, " k"]
     levels: Float[Array, "b k p"] | None = None
     unknown_levels: Float[Array, " p"] | None = None
 
@@ -57,7 +60,17 @@ class Factor(NamedTuple):
         basis, extra = jnp.vstack([self.basis, self.levels, flat[None]]), len(self.levels)
         middle = jax.scipy.linalg.block_diag(self.middle, jnp.diag(jnp.arange(extra + 1) < extra))
         flatness = jnp.append(jnp.pad(self.flatness, (0, extra)), 1)
-        return Factor(self.center, basis, middle, jnp.pad(self.rounding, (0, extra + 1)), flatness)
+        rounding = jnp.pad(self.rounding, (0, extra + 1))
+        return Factor(self.center, basis, middle, rounding, flatness, self.present)
+
+    def balanced(self, weights: Float[Array, "r k p"]) -> Float[Array, "r k p"]:
+        """The same weighted sums, of the coefficients less their mean over the classes."""
+        present = self.present[:, None] * (len(self.present) > 1)
+        return weights - present * (present * weights).sum(1, keepdims=True) / self.present.sum()
+
+    def recentred(self, weights: Float[Array, "r k p"], center: Any = 0) -> Float[Array, "r k p"]:
+        """Weighted sums of the coefficients about another `center`, as sums of its own."""
+        return weights - weights[..., -1:] * (pad_last(self.center, weights.shape[-1]) - center)
 
 
 def rounding_of(middle: Float[Array, "q q"], eps: float) -> Float[Array, " q"]:

@@ -58,9 +58,8 @@ def as_factor(model: Model, given: Given) -> Factor:
     middle = jnp.where(is_flat | is_flat[:, None], 0, matrix)
     basis = jnp.eye(size, dtype=matrix.dtype).reshape(size, -1, pack(model).shape[-1])
     center = jnp.zeros(model.weights.shape[-1], matrix.dtype)
-    return Factor(
-        center, basis, middle, rounding_of(middle, eps.value), is_flat.astype(matrix.dtype)
-    )
+    flatness, present = is_flat.astype(matrix.dtype), jnp.ones(basis.shape[1], matrix.dtype)
+    return Factor(center, basis, middle, rounding_of(middle, eps.value), flatness, present)
 
 
 def weight_names(model: Model, covariance: Any, X: Any = None) -> tuple[str, ...]:

@@ -86,11 +86,10 @@ class Information(NamedTuple):
         levels = self.basis.levels
         return (self.inverse * self.data).sum() + (levels.of_data if levels else 0)
 
-    def is_complete(self, fitted: Fitted) -> Bool[Array, ""]:
-        """Whether it is flat along nothing but the shifts of all classes that no penalty sees."""
-        idle = idle_shifts(*lax.stop_gradient((self.objective, self.theta)))
-        size = self.theta.size - bool(self.objective.loss.by_class) * idle.sum()
-        return (self.basis.rank == size) & ~(is_void(fitted) | fitted.separated)
+    def is_complete(self, fitted: Fitted, size: Any) -> Bool[Array, ""]:
+        """Whether it is that of a finite optimum, and has curvature in `size` directions."""
+        runs_off = fitted.separated | fitted.survey.lacks_class
+        return (self.basis.rank == size) & ~(is_void(fitted) | runs_off)
 
     def factor(self, middle: Array, rounding: Any = 0.0, of_levels: Any = 1.0) -> Factor:
         """For the covariance `middle` in the basis, less any shift that changes no probability.
@@ -101,7 +100,8 @@ class Information(NamedTuple):
         vectors = (basis.contrasts + basis.flat).reshape(len(middle), -1, len(scale)) / scale
         rounding += rounding_of(middle, tolerances(middle.dtype).eps)
         center = center[: len(center) - self.objective.use_bias]
-        factor = Factor(center, vectors, middle, jnp.asarray(rounding), basis.flatness)
+        present = self.objective.loss.without_absent(jnp.ones_like(vectors[0, :, 0]))
+        factor = Factor(center, vectors, middle, jnp.asarray(rounding), basis.flatness, present)
         if (levels := basis.levels) is None:
             return factor
         own, unknown = levels.contrasts.reshape(-1, *vectors.shape[1:]), levels.is_unknown

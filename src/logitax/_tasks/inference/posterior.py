@@ -85,7 +85,7 @@ def _posterior(fitted: Fitted) -> tuple[tuple[Array, Array, Array, Array], Verdi
     fixed = lax.stop_gradient((objective, theta))
     images = sum(images_at(*fixed, problem)(basis.vectors, basis.contrasts)) * scale
     root = matmul(lax.stop_gradient(information.inverse), images.reshape(theta.size, -1))
-    is_identified = information.is_complete(fitted)
+    is_identified = information.is_complete(fitted, theta.size)
     middle = jnp.where(is_identified, problem.total_weight() * information.hessian, jnp.nan)
     mean = pack(model).astype(theta.dtype)
     parts = middle, mean, root, jnp.broadcast_to(center, theta.shape).ravel()

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..._core.arrays import as_count
-from ..._core.models import LogisticRegression, Model, check_model, pack
+from ..._core.models import LogisticRegression, Model, check_model
 from ..._core.results import ConvergenceWarning
 from ..._core.stages import run, stage
-from ..._core.transforms import Static, is_traced
+from ..._core.transforms import is_traced
 from ..._core.warn import warn
 from ..._input import as_feature_names, listed, names_of
 from .covariance import Inference, infer
@@ -146,7 +146,7 @@ def summary(
     names = as_feature_names(feature_names, model.weights.shape[-1])
     names += ("bias",) * (model.bias is not None)
     level = read_level(level, inference.variance.dtype)
-    fields = run(_tabulate, model, inference, level, Static(reference))
+    fields = run(_tabulate, inference, level)
     table = Summary(names, **fields, classes=classes)
     if not is_traced(table) and not table.at_optimum:
         warn(_failure(table), ConvergenceWarning)
@@ -164,10 +164,8 @@ def _reported_classes(model: Model, reference: Any) -> tuple[int, ...]:
 
 
 @stage
-def _tabulate(model: Model, inference: Inference, level: Array, against: Static) -> dict[str, Any]:
-    estimate = pack(model)
-    if (reference := against.value) is not None:
-        estimate = jnp.delete(estimate - estimate[reference], reference, 0)
+def _tabulate(inference: Inference, level: Array) -> dict[str, Any]:
+    estimate = inference.estimate
     error = jnp.sqrt(inference.variance).reshape(estimate.shape)
     deviance, size = -2 * inference.log_likelihood, inference.degrees_of_freedom
     return dict(

@@ -28,8 +28,9 @@ _MOST_IN_RESTRICTIONS = 2**27  # Numbers.
 _FAULTS = (
     "`model`, `covariance` or `terms` holds NaN. Check the fit's status.",
     "`terms` asks about coefficients that the data do not identify: they are collinear or "
-    "separated. Drop such columns, or fit with `l2` or `firth=True`. A robust Summary also knows "
-    f"nothing of the levels of a factor with over {MANY_LEVELS:,}.",
+    "separated, or their class has no rows. Drop such columns or classes, or fit with `l2` or "
+    "`firth=True`. A robust Summary also knows nothing of the levels of a factor with over "
+    f"{MANY_LEVELS:,}.",
     "The restrictions in `terms` are singular: one follows from the others, or there are more than "
     "the clusters can tell apart. Leave some out.",
 )
@@ -136,12 +137,11 @@ def _test(
     model: Model, given: Given, restrictions: Float[Array, "r k p"]
 ) -> tuple[WaldTest, Bool[Array, " 4"]]:
     """The restrictions are combined until they are uncorrelated, before anything is squared."""
-    factor, (r, k, p) = as_factor(model, given), restrictions.shape
+    factor, r = as_factor(model, given), len(restrictions)
     model, is_number = without_nan(model)
-    if isinstance(given, Factor) and k > 1:
-        restrictions -= restrictions.mean(1, keepdims=True)
-    center = jnp.pad(factor.center, (0, p - len(factor.center)))
-    centred = restrictions - restrictions[..., -1:] * center
+    if isinstance(given, Factor):
+        restrictions = factor.balanced(restrictions)
+    centred = factor.recentred(restrictions)
 
     def spread_in(basis: Array, factor: Factor, centred: Array) -> Spread:
         return spread_of_combinations(factor, combine(basis.T, centred))
@@ -155,6 +155,7 @@ def _test(
     )
 
     is_unidentified = spread_of_combinations(*fixed).is_unidentified.any()
+    is_unidentified |= ((restrictions != 0) & (factor.present == 0)[:, None]).any()
     is_number &= jnp.isfinite(factor.middle).all() & jnp.isfinite(restrictions).all()
     faults = ~is_number, is_unidentified, whitening.is_flat.any(), spread.is_rounded.any()
     statistic = jnp.where(jnp.stack(faults).any(), jnp.nan, statistic)
