@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 from sklearn.datasets import load_breast_cancer, load_wine
-from support import assert_close, make_mesh, replaced, synthetic
+from support import assert_close, make_mesh, replaced, synthetic, thorough
 
 import logitax as lgx
 
@@ -154,3 +154,18 @@ def test_cross_validation_over_sharded_rows():
 def test_a_mistake_is_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lgx.cross_validate(X, y, **arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("l1", [None, thorough(0.01)])
+def test_a_varied_norm_starts_at_zero_weights_beside_a_penalised_bias(l1):
+    rare, options = y * (X[:, 1] > 0), dict(l2=0.01, l1=l1, penalize_bias=True)
+    top = float(lgx.fit_path(X + 1, rare, 2, vary=lgx.GroupLasso(1.0), **options).lambdas[0])
+    path = lgx.fit_path(X + 1, rare, [top, 0.995 * top], vary=lgx.GroupLasso(1.0), **options)
+    assert path.fits.model.weights.any(1).tolist() == [False, True]
+
+
+def test_of_equal_scores_the_strongest_penalty_is_chosen():
+    cv = lgx.cross_validate(X, y, [1e-7, 1e-5, 1e-6], score="error")
+    assert not np.ptp(cv.scores, axis=1).any() and cv.best_lambda == np.float32(1e-5)
+    assert_close(cv.fit.loss, lgx.loss(cv.fit.model, X, y, l2=1e-5), 1e-6)

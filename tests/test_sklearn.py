@@ -153,3 +153,14 @@ def test_any_scorer_and_routed_groups_give_a_grid_searchs_scores(scoring):
         found = make_pipeline(LogisticClassifierCV(grid, **options)).fit(X, y, groups=groups)[-1]
     assert_close(-found.scores_.mean(0), search.cv_results_["mean_test_score"], 1e-3)
     assert found.lmbd_ == search.best_params_["lmbd"]
+
+
+@pytest.mark.slow
+def test_a_scorer_takes_a_fold_that_lacks_a_class_and_must_take_weights():
+    X, y = synthetic()
+    with pytest.warns(UserWarning, match="least populated"), pytest.warns(ConvergenceWarning):
+        found = LogisticClassifierCV([0.1, 0.01], scoring="f1_macro").fit(X, np.r_[2, y[1:]])
+    assert np.isfinite(found.scores_).all()
+    unweighted = dict(scoring=lambda estimator, X, y: estimator.score(X, y))
+    with pytest.raises(TypeError, match="must take a `sample_weight`"):
+        LogisticClassifierCV([0.1], class_weight={0: 1, 1: 2}, **unweighted).fit(X, y)

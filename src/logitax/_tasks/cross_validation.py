@@ -238,7 +238,7 @@ def _cross_validate(
 
     def add_fold(total: Any, fold: Any) -> tuple[Array, _Fold]:
         fits, scores, scored, separating, present = run_fold(fold)
-        new_total, best_so_far = _add_scores(total, fits, scores, scored)
+        new_total, best_so_far = _add_scores(total, lambdas, fits, scores, scored)
         return new_total, _Fold(
             scores, fits.status, scored, separating, present, total, best_so_far
         )
@@ -276,18 +276,25 @@ def _score(score: Static, model: Model, held_out: Problem, axis: Static) -> Arra
 
 
 @stage
-def _add_scores(total: Array, fits: FitResult, scores: Array, scored: Array) -> tuple[Array, Any]:
+def _add_scores(
+    total: Array, lambdas: Array, fits: FitResult, scores: Array, scored: Array
+) -> tuple[Array, Any]:
     """The new total, and this fold's fit at the penalty that was best before it."""
-    best_so_far = jax.tree.map(lambda stack: stack[total.argmin()], fits)
+    best_so_far = jax.tree.map(lambda stack: stack[_best(total, lambdas)], fits)
     sound = scored & jnp.isfinite(scores)
     return total + jnp.where(sound, lax.stop_gradient(scores), jnp.inf), best_so_far
+
+
+def _best(total: Array, lambdas: Array) -> Array:
+    """Of equal scores, the strongest penalty's, whatever the grid's order."""
+    return jnp.where(total == total.min(), lambdas, -jnp.inf).argmax()
 
 
 @stage
 def _choose(
     lambdas: Array, scores: Array, status: Array, total: Array, final: FitResult
 ) -> CrossValidation:
-    mean, best, found = total / len(scores), total.argmin(), jnp.isfinite(total).any()
+    mean, best, found = total / len(scores), _best(total, lambdas), jnp.isfinite(total).any()
     error = scores[:, best].std(ddof=min(len(scores) - 1, 1)) / len(scores) ** 0.5
     close = mean <= mean[best] + error
     best_lambda, lambda_1se = (

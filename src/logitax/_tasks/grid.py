@@ -183,10 +183,14 @@ def _gradient_at_zero(
     fixed = problem.terms[: len(problem.terms) - grid.varied]
     smooth = tuple(term for term in fixed if not term.is_proximal)
     is_plain = problem.likelihood.is_log_loss and problem.offset is None and not grid.factor.ndim
-    if is_plain and not smooth:
+    spares_bias = grid.varied and problem.penalize_bias  # Only the fixed `l2` and `l1` reach it.
+    if is_plain and not (smooth or spares_bias):
         return survey.null.gradient
     pinning = jnp.where(grid.factor > 0, _PINNING, 0).astype(problem.dtype)
-    pinned = problem.replace(penalty=Penalty(0 * pinning, pinning), terms=smooth)
+    if spares_bias:
+        of_bias = 0 * pinning if problem.penalty.l1 is None else problem.penalty.l1
+        pinning = jnp.append(jnp.full(problem.X.shape[1], pinning), of_bias)
+    pinned = problem.replace(penalty=Penalty(problem.penalty.l2, pinning), terms=smooth)
     # The gradient is wanted, not the value.
     tol = _PINNED_TOL if problem.dtype == jnp.float32 else None
     exact = Options(

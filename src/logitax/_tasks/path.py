@@ -81,20 +81,19 @@ def fit_path(
         standardize: as in `fit`.
         **fit_options: any other argument of `fit`; `l2` and `l1` only with `vary`.
     """
-    path_options = dict(
-        l1_ratio=l1_ratio, penalty_factor=penalty_factor, vary=vary, standardize=standardize
-    )
-    path, call, separating = fit_path_silently(X, y, lambdas, **path_options, **fit_options)
+    own = dict(l1_ratio=l1_ratio, penalty_factor=penalty_factor, vary=vary, standardize=standardize)
+    path, call, separating, _ = fit_path_silently(X, y, lambdas, **own, **fit_options)
     if not is_traced(path):
         report(call, path.fits.status, separating)
     return path
 
 
-def fit_path_silently(X: Any, y: Any, lambdas: Any, **options: Any) -> tuple[Path, Call, Any]:
+def fit_path_silently(X: Any, y: Any, lambdas: Any, **options: Any) -> tuple[Path, Call, Any, Any]:
+    """Also each column's part in a separation, and the fits that a score would count."""
     call, request = read_request(X, y, lambdas, **options)
-    lambdas, fits, separating = run(_fit_path, request, staged=request.may_run_by_stages)
+    lambdas, fits, separating, succeeded = run(_fit_path, request, staged=request.may_run_by_stages)
     path = Path(*to_device((lambdas, trim_result(fits, call.problem, call.options))))
-    return with_encoder(path, call.encoder), call, separating
+    return with_encoder(path, call.encoder), call, separating, succeeded
 
 
 def read_request(
@@ -149,12 +148,13 @@ def to_device(tree: T) -> T:
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
 
 
-def _fit_path(request: Request) -> tuple[ArrayLike, FitResult, ArrayLike]:
+def _fit_path(request: Request) -> tuple[ArrayLike, FitResult, ArrayLike, ArrayLike]:
+    def keep(solved: Solved) -> tuple[FitResult, Array, Array]:
+        return solved.result, solved.separating, solved.end.succeeded
+
     request, objective, survey = prepare_request(request)
     lambdas = choose_lambdas(request.grid, request.problem, objective, survey, request.options)
-    return lambdas, *walk(
-        request, objective, survey, lambdas, lambda s: (s.result, s.separating), 0, 1
-    )
+    return lambdas, *walk(request, objective, survey, lambdas, keep, 0, 1)
 
 
 def prepare_request(request: Request) -> tuple[Request, Objective, Survey]:

@@ -146,25 +146,21 @@ class LogisticClassifierCV(LinearClassifier):
         """A scorer runs on the host, so each fold's path is fitted and then handed to it."""
         scorer: Any = check_scoring(self, self.scoring)
         probe, weight, scores, status = copy.copy(self), options["sample_weight"], [], []
-        whole, call, _ = fit_path_silently(X, labels, self.lmbd, **options)
+        whole, call, *_ = fit_path_silently(X, labels, self.lmbd, **options)
         for train, test in folds:
             train, test = (np.arange(len(labels))[rows] for rows in (train, test))
             shares = dict(sample_weight=weight * np.bincount(train, minlength=len(labels)))
-            fits = fit_path_silently(X, labels, whole.lambdas, **options | shares)[0].fits
+            path, *_, succeeded = fit_path_silently(X, labels, whole.lambdas, **options | shares)
             rows = (
                 given[test]
                 if isinstance(given, lgx.Table)
                 else _safe_indexing(indexable(given)[0], test)
             )
-            extra = dict(sample_weight=weight[test]) if np.ptp(weight) else {}
-            status.append(np.asarray(fits.status))
-            for result in jax.device_get(fits):
+            held_out = rows, classes[labels[test]], weight[test] if np.ptp(weight) else None
+            status.append(np.asarray(path.fits.status))
+            for result, counts in zip(jax.device_get(path.fits), succeeded, strict=True):
                 probe._keep(result, classes, one_vs_rest=False)
-                scores.append(
-                    -scorer(probe, rows, classes[labels[test]], **extra)
-                    if result.converged
-                    else np.nan
-                )
+                scores.append(-_score(scorer, probe, *held_out) if counts else np.nan)
         scores, lambdas = np.reshape(scores, np.shape(status)), np.asarray(whole.lambdas)
         total = np.nan_to_num(scores.sum(0), nan=np.inf)
         best = np.lexsort((-lambdas, total))[0]  # Of equal scores, the strongest penalty.
@@ -173,6 +169,18 @@ class LogisticClassifierCV(LinearClassifier):
         messages += ["Or `scoring` is NaN on some fold."] * bool(np.isnan(chosen))
         result: Any = lambdas, scores, status, chosen, np.nan, final
         return lgx.CrossValidation(*result), [(m, lgx.ConvergenceWarning) for m in messages if m]
+
+
+def _score(scorer: Any, estimator: Any, X: Any, y: Any, weight: Any) -> float:
+    try:
+        return scorer(estimator, X, y, **({} if weight is None else dict(sample_weight=weight)))
+    except TypeError as error:
+        if "sample_weight" in str(error):
+            raise TypeError(
+                "Scores are weighted by `sample_weight` and `class_weight`, so `scoring` must take "
+                "a `sample_weight` argument. It may ignore it."
+            ) from error
+        raise
 
 
 def _is_compiled(score: Any) -> bool:
