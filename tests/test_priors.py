@@ -1,6 +1,7 @@
 """Priors on the whole model, posteriors that carry over, and strengths for each class."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -118,3 +119,21 @@ def test_strengths_for_each_class():
     assert abs(slope + l1 * np.sign(w))[w != 0].max() < 1e-4
     with pytest.raises(ValueError, match=r"`l1` of shape \(k, d\) and Bounds"):
         lgx.fit(X, y, n_classes=3, l1=l1, penalty=lgx.Bounds(0))
+
+
+@pytest.mark.slow
+def test_rounding_turns_no_basis_so_a_checkpoint_keeps_the_gradient():
+    def learn(rate):
+        objective = dict(l2=1e-3, sample_weight=jnp.exp(-rate * np.linspace(0, 1, 200)))
+        model = lgx.fit(X, y, **objective).model
+        table = lgx.summary(model, X, y, weights_are="frequencies", **objective)
+        draws = lgx.laplace_samples(jax.random.key(0), model, X, y, 2, **objective)
+        return lgx.posterior(model, X, y, **objective), table.factor, draws
+
+    assert_close(learn(0.500001), learn(0.5), 1e-3)
+
+    def remembered(rate, update):
+        return update(rate)[0].precision[0, 1]
+
+    slope = jax.jit(jax.grad(remembered), static_argnums=1)(0.5, jax.checkpoint(learn))
+    assert_close(slope, (remembered(0.51, learn) - remembered(0.49, learn)) / 0.02, 1e-2)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .control import while_loop
-from .kernels import contract, diagonal_of, eigh
+from .kernels import contract, diagonal_of, eigh, pair
 from .tolerances import tolerances
 
 Matrix = Float[Array, "p p"]
@@ -22,6 +23,8 @@ class Whitening(NamedTuple):
         flat: those others, along which the columns cancel exactly.
         sizes: the columns' norms, or one for an empty column.
         log_volume: the log determinant of `unit`, if only empty columns are flat.
+        rotation: where eigenvalues tie, rounding alone chooses the vectors. But `unit @ rotation.T`
+            is the symmetric root, which rounding hardly changes.
     """
 
     unit: Matrix
@@ -29,6 +32,7 @@ class Whitening(NamedTuple):
     is_flat: Bool[Array, " p"]
     sizes: Float[Array, " p"]
     log_volume: Float[Array, ""]
+    rotation: Matrix
 
 
 class _Pass(NamedTuple):
@@ -36,6 +40,7 @@ class _Pass(NamedTuple):
     spectrum: Float[Array, " p"]
     sizes: Float[Array, " p"]
     logs: Float[Array, " p"]
+    rotation: Matrix
     done: Array | int
 
 
@@ -49,26 +54,32 @@ def whiten(
     are themselves differences must be given the `sizes` of their terms.
     """
     size, dtype, limits = like.shape[-1], like.dtype, tolerances(like.dtype)
+    uneven = np.geomspace(1, 2, size, dtype=dtype)
 
     def refine(state: _Pass) -> _Pass:
-        basis, spectrum, found, logs, count = state
+        basis, spectrum, found, logs, rotation, count = state
         stretch = lax.rsqrt(jnp.maximum(spectrum, limits.eigenvalue_floor))
+        # Unequal lengths keep the second matrix's eigenvalues apart, and `uneven` also fixes the
+        # signs. So the same basis is found again, as the backward pass of `jax.checkpoint` needs.
+        stretch *= jnp.where((count > 0) & (spectrum > limits.eigenvalue_floor), uneven, 1)
         gram = gram_in(basis * stretch)
         is_measured = (count == 0) & (sizes is None) & (diagonal_of(gram) > 0)
         norms = jnp.where(is_measured, jnp.sqrt(diagonal_of(gram)), 1)
         spectrum, vectors = eigh(gram / norms / norms[:, None])
-        basis = contract("pa,ab->pb", basis * stretch / norms, vectors)
-        return _Pass(basis, spectrum, found * norms, logs + jnp.log(stretch), count + 1)
+        vectors *= jnp.where(contract("a,ab->b", uneven, vectors) < 0, -1, 1)
+        basis, rotation = contract("spa,ab->spb", pair(basis * stretch / norms, rotation), vectors)
+        return _Pass(basis, spectrum, found * norms, logs + jnp.log(stretch), rotation, count + 1)
 
     # A loop, so that it is compiled once.
     ones = jnp.ones(size, dtype)
     first = ones if sizes is None else sizes
-    start = _Pass(jnp.diag(1 / first), ones, first, 0 * ones, 0)
-    basis, spectrum, found, logs, _ = while_loop(lambda state: state.done < 2, refine, start, like)
+    start = _Pass(jnp.diag(1 / first), ones, first, 0 * ones, jnp.diag(ones), 0)
+    end = while_loop(lambda state: state.done < 2, refine, start, like)
+    basis, spectrum, found, logs, rotation, _ = end
     is_flat = ~(spectrum > limits.exact_dependence * ((basis * found[:, None]) ** 2).sum(0))
     logs -= jnp.log(found) + jnp.log(jnp.where(is_flat, 1 / limits.eigenvalue_floor, spectrum)) / 2
     unit = jnp.where(is_flat, 0, basis * lax.rsqrt(spectrum))
-    return Whitening(unit, jnp.where(is_flat, basis, 0), is_flat, found, logs.sum())
+    return Whitening(unit, jnp.where(is_flat, basis, 0), is_flat, found, logs.sum(), rotation)
 
 
 def inverse_near(identity: Matrix, matrix: Matrix) -> Matrix:

@@ -35,6 +35,7 @@ class Basis(NamedTuple):
             penalty that shift is so long that a difference of the vectors would lose the rest.
         flat: the other directions, and zero where `is_used`.
         log_volume: the log determinant of all the directions that are used.
+        rotation: as in `Whitening`; None once the directions have been turned or added to.
         levels: the directions of an eliminated factor. Only then have any a derivative.
     """
 
@@ -43,6 +44,7 @@ class Basis(NamedTuple):
     is_used: Bool[Array, " size"]
     flat: Float[Array, "size *shape"]
     log_volume: Any = None
+    rotation: Any = None
     levels: Levels | None = None
 
     @property
@@ -179,7 +181,8 @@ def whitening_basis(
             return jnp.add(*hessian_parts(*fixed, *span(basis.T), problem))
 
         found = whiten(hessian_in, like, sizes)
-        return Basis(*span(found.unit.T), ~found.is_flat, span(found.flat.T)[0], found.log_volume)
+        flat = span(found.flat.T)[0]
+        return Basis(*span(found.unit.T), ~found.is_flat, flat, found.log_volume, found.rotation)
 
     if eliminated is None:
         return whitened(directions, fixed[1].ravel())
@@ -202,7 +205,7 @@ def whitening_basis(
     basis = whitened(lambda rows: (combine(rows, pair[0]), combine(rows, pair[1])), sizes, sizes)
     vectors, contrasts = levels.conjugate(basis[:2], images(*basis[:2]))  # For the derivatives.
     log_volume = basis.log_volume + levels.log_volume
-    return Basis(vectors, contrasts, basis.is_used, basis.flat, log_volume, levels)
+    return Basis(vectors, contrasts, basis.is_used, basis.flat, log_volume, levels=levels)
 
 
 def idle_shifts(objective: Objective, theta: Theta) -> Bool[Array, " p"]:

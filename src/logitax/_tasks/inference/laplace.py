@@ -85,7 +85,7 @@ def _by_factor(fitted: Fitted, key: Array, count: int) -> tuple[Array, Basis]:
     """Draws with the inverse Hessian as their covariance, and a basis with the flat directions."""
     _, theta, basis, _, inverse, _ = information_of(fitted)
     excess = inverse - jnp.diag(basis.is_used)  # Next to zero, so a series gives the square root.
-    noise = jax.random.normal(key, (count, theta.size), theta.dtype)
+    noise = matmul(jax.random.normal(key, (count, theta.size), theta.dtype), basis.rotation)
     noise += matmul(noise, excess / 2 - matmul(excess, excess) / 8)
     return combine(noise, basis.vectors), basis
 

@@ -84,9 +84,12 @@ def _posterior(fitted: Fitted) -> tuple[tuple[Array, Array, Array, Array], Verdi
     # these products cancels more than the columns themselves do.
     fixed = lax.stop_gradient((objective, theta))
     images = sum(images_at(*fixed, problem)(basis.vectors, basis.contrasts)) * scale
-    root = matmul(lax.stop_gradient(information.inverse), images.reshape(theta.size, -1))
+    # Rotated, B and M are each a continuous function of the rows, as a derivative of M needs.
+    inverse, rotation = lax.stop_gradient(information.inverse), basis.rotation
+    root = matmul(rotation, inverse, images.reshape(theta.size, -1))
     is_identified = information.is_complete(fitted, theta.size)
-    middle = jnp.where(is_identified, problem.total_weight() * information.hessian, jnp.nan)
+    middle = problem.total_weight() * matmul(rotation, information.hessian, rotation.T)
+    middle = jnp.where(is_identified, middle, jnp.nan)
     mean = pack(model).astype(theta.dtype)
     parts = middle, mean, root, jnp.broadcast_to(center, theta.shape).ravel()
     return parts, fitted.verdict(), is_identified

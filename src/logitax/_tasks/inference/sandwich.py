@@ -83,6 +83,7 @@ class Meat:
             contrasts=contrasts,
             is_used=basis.is_used[order],
             flat=basis.flat[order],
+            rotation=None,
         )
 
     def rounding(self, basis: Basis, data: Float[Array, " q"]) -> Float[Array, " q"]:
