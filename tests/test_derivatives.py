@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from support import assert_close, breast_cancer, replaced, synthetic
+from jax.experimental.sparse import BCOO
+from support import assert_close, breast_cancer, replaced, synthetic, thorough
 
 import logitax as lgx
 
@@ -201,3 +202,43 @@ def test_init_has_no_derivative_and_early_stopping_refuses_one():
     stopped = jax.grad(lambda l2: lgx.fit(X, y, l2=l2, early_stopping=lgx.Plateau(1e-3)).loss)
     with pytest.raises(ValueError, match="`early_stopping` cannot be differentiated"):
         stopped(0.1)
+
+
+def assert_has_the_slope_from_the_right(function):
+    at = jax.jit(jax.value_and_grad(function))
+    (value, slope), (further, _) = at(0.0), at(1e-6)
+    assert_close(slope, (further - value) / 1e-6, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [dict(l2=np.tile([0, 1, 1, 1, 1], (3, 1))), thorough(dict(penalty=lgx.Quadratic(range(5))))],
+)
+def test_a_softmax_weight_that_a_quadratic_penalty_leaves_free(float64, options):
+    X, y = synthetic(k=3)
+    assert_has_the_slope_from_the_right(
+        lambda t: lgx.fit(X + t * X**2, y, n_classes=3, **options).model.weights[0, 0]
+    )
+
+
+@pytest.mark.slow
+def test_a_group_lasso_of_no_strength(float64):
+    X, y = synthetic()
+    assert_has_the_slope_from_the_right(
+        lambda t: lgx.fit(X, y, penalty=lgx.GroupLasso(t)).model.weights[1]
+    )
+
+
+@pytest.mark.slow
+def test_a_stored_zero_and_a_row_of_no_weight_in_sparse_data(float64):
+    X, y = synthetic(40)
+    sparse = BCOO.fromdense(np.where(X > -0.5, X + 3, 0))
+
+    def left_out(t):
+        rows = BCOO((sparse.data.at[12].set(t), sparse.indices), shape=sparse.shape)
+        options = dict(l2=0.1, standardize=True, sample_weight=jnp.ones(40).at[-5:].set(t))
+        logits = lgx.loo_logits(lgx.fit(rows, y, **options).model, rows, y, **options)
+        return logits[sparse.indices[12, 0]]
+
+    assert_has_the_slope_from_the_right(left_out)

@@ -15,7 +15,7 @@ from .._core.arrays import pad_last, widest
 from .._core.control import when
 from .._core.devices import AxisName, psum
 from .._core.exact import power_of_two_near, sum_by_group
-from .base import Block, Design, Features, Frame, Layout, Size, Sums, bounded
+from .base import Block, Design, Features, Frame, Layout, Size, Sums, bounded, square
 from .blocks import long_sum
 from .tiles import FilledTiles, Tiles, add_in_chunks, copy_lines, cut_into_tiles, pick, room_for
 
@@ -107,12 +107,15 @@ class SparseMatrix(Features):
 
     def centred_times(self, center: Array, weights: Array, power: int) -> Array:
         def times(values: Array) -> Array:
-            return self.replace(values=jnp.where(self.values != 0, values, 0)).times(weights)
+            return self.replace(values=values).times(weights)
 
         # Only a row that lacks a centred entry takes the difference of two large sums.
-        of_zero = (-center) ** power
-        of_zeros = (weights * of_zero).sum(1) - times(of_zero[self.columns])
-        of_entries = times((self.values - center[self.columns]) ** power)
+        of_zero, is_entry = (-center) ** power, self.values != 0
+        of_zeros = (weights * of_zero).sum(1) - times(is_entry * of_zero[self.columns])
+        apart = self.values - center[self.columns]
+        # A stored zero adds nothing to that but its derivative.
+        beyond_zero = self.values * (apart - center[self.columns]) ** (power - 1)
+        of_entries = times(jnp.where(is_entry, apart**power, beyond_zero))
         return of_entries + jnp.where(self._lacks_an_entry(center)[:, None], of_zeros, 0)
 
     def broken_rows(self) -> Array:
@@ -183,17 +186,24 @@ class SparseMatrix(Features):
         """Around each column's mean, first over its entries and then over its zeros."""
         scale = lax.stop_gradient(self).frame(weight > 0, False, axis_name).scale
         values, d = self.finite().values / scale[self.columns], self.shape[1]
-        shares = (values != 0) * weight[self.rows]
+        is_entry = values != 0
 
         def total(of: Array) -> Array:
-            return psum(sum_by_group(of, self.columns, d), axis_name)
+            return psum(sum_by_group(weight[self.rows] * of, self.columns, d), axis_name)
 
-        counts = jax.ops.segment_sum((shares > 0).astype(jnp.int32), self.columns, d)
-        has_zeros = psum((weight > 0).sum(dtype=jnp.int32) - counts, axis_name) > 0
-        of_zeros, mean = has_zeros * (1 - total(shares)), lax.stop_gradient(total(shares * values))
-        apart = jnp.where(shares > 0, values - mean[self.columns], 0)
-        error = total(shares * apart) - of_zeros * mean  # The rounding of the mean.
-        variance = total(shares * apart * apart) + of_zeros * mean * mean - error * error
+        def has_zeros(among: Array) -> Array:
+            stored = (is_entry & among[self.rows]).astype(jnp.int32)
+            lacking = among.sum(dtype=jnp.int32) - jax.ops.segment_sum(stored, self.columns, d)
+            return psum(lacking, axis_name) > 0
+
+        # Rows of no weight and stored zeros add nothing, but they have derivatives.
+        of_zeros = has_zeros(weight >= 0) * (1 - total(is_entry))
+        of_zeros -= ~has_zeros(weight > 0) * lax.stop_gradient(of_zeros)
+        mean = lax.stop_gradient(total(bounded(values)))
+        apart = bounded(values - is_entry * mean[self.columns])
+        squares = jnp.where(is_entry, square(apart), apart * (apart - 2 * mean[self.columns]))
+        error = total(apart) - of_zeros * mean  # The rounding of the mean.
+        variance = total(squares) + of_zeros * mean * mean - error * error
         return jnp.where(variance > (jnp.finfo(mean.dtype).eps * mean) ** 2, variance, 0), scale
 
     def _lacks_an_entry(self, center: Array) -> Bool[Array, " n"]:

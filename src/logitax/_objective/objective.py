@@ -104,8 +104,13 @@ class Objective(Module):
         """Whether no penalty at all tells one shift of a softmax's biases from another."""
         if not (self.has_free_bias and self.loss.by_class and self.penalty.reaches_bias):
             return self.has_free_bias
+        return self._lacks_stiffness[-1]
+
+    @property
+    def _lacks_stiffness(self) -> Bool[Array, " p"]:
+        """A softmax's columns in which the penalty has no curvature at zero, for any class."""
         zeros = jnp.zeros((*self.loss.by_class, len(self.is_free_bias)), self.rows.weight.dtype)
-        return (lax.stop_gradient(self.penalty).stiffness(zeros)[:, -1] == 0).all()
+        return (lax.stop_gradient(self.penalty).stiffness(zeros) + zeros == 0).all(0)
 
     @property
     def is_standard_but_for_priors(self) -> bool:
@@ -186,8 +191,12 @@ class Objective(Module):
 
     def balance(self, change: Theta) -> Theta:
         """`change` less any such shift, in the columns where a smooth optimum has a zero mean."""
-        balanced = self.loss.balance(change)
-        is_idle = self.penalty.is_elastic_net | (self.is_free_bias & self.has_idle_bias)
+        balanced, penalty = self.loss.balance(change), self.penalty
+        if penalty.is_elastic_net or not self.loss.by_class:
+            return balanced
+        is_idle = self.is_free_bias & self.has_idle_bias
+        if penalty.proximal is None and all(term.is_quadratic for term in penalty.smooth):
+            is_idle = self._lacks_stiffness
         return jnp.where(is_idle, balanced, change)
 
     def best_shift(self, theta: Theta) -> Theta:

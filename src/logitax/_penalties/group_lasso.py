@@ -49,9 +49,10 @@ class GroupLasso(ProximalPenalty, Labelled):
 
     def prox(self, weights: Weights, step: Float[ArrayLike, "..."]) -> Weights:
         thresholds = self._thresholds(weights)[self._index(weights)]
-        pull = jnp.broadcast_to(step * jnp.where(thresholds > 0, thresholds, 1), weights.shape)
+        pull = jnp.broadcast_to(step * thresholds, weights.shape)
         norm = _shrunk_norm(self.groups, weights, pull)
-        return jnp.where(thresholds > 0, weights * (norm / (norm + pull)), weights)
+        norm = jnp.where(norm + pull == 0, 1, norm)  # With no pull, even a group of zeros is kept.
+        return weights * (norm / (norm + pull))
 
     def requirements(self) -> dict[str, Bool[ArrayLike, "..."]]:
         valid = (self.strength >= 0) & (self.strength < jnp.inf)
