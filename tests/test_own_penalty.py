@@ -6,10 +6,19 @@ import numpy as np
 import optax
 import pytest
 import reference
+import scipy.optimize
 import scipy.sparse
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 from sklearn.datasets import load_wine
-from support import assert_close, fit_quietly, make_mesh, slow_but, synthetic, working_women
+from support import (
+    assert_close,
+    fit_quietly,
+    make_mesh,
+    slow_but,
+    synthetic,
+    thorough,
+    working_women,
+)
 
 import logitax as lgx
 
@@ -190,7 +199,6 @@ def test_the_grid_of_a_group_lasso_starts_where_every_group_is_zero():
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_sparse_rows_devices_and_gradient_descent_agree():
     Z, penalty = np.float32(X * (np.abs(X) > 0.5)), (lgx.Bounds(-0.3), lgx.Quadratic(0.1, 0.2))
     best = reference.minimise(
@@ -330,3 +338,52 @@ def test_a_group_lasso_too_large_for_a_matrix_on_unscaled_columns(n, strength, o
     slope += threshold * w / np.maximum(size[groups], 1e-300)
     assert np.abs(slope / scales)[w != 0].max() < 1e-5
     assert (np.bincount(groups, slope**2)[size == 0] <= 1.01 * threshold**2).all()
+
+
+class Differences(lgx.SmoothPenalty):
+    matrix: np.ndarray
+
+    def value(self, weights):
+        return ((weights @ self.matrix.T) ** 2).sum() / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [None, 3])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda D: lgx.Quadratic(D.T @ D),
+        thorough(lambda D: lgx.Prior(np.pad(200 * D.T @ D, (0, 1)))),
+        thorough(Differences),
+    ],
+)
+def test_a_laplacian_that_is_flat_where_the_loss_is(make, k):
+    """Along a shift of all classes, or along every level of a factor less the bias."""
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(200, 6)) if k else np.eye(6)[rng.integers(6, size=200)]
+        y = (X @ rng.normal(size=(6, k or 2)) + rng.gumbel(size=(200, k or 2))).argmax(1)
+        D = np.diff(np.eye(6), 1 + seed % 2, axis=0) * rng.uniform(0.1, 1.5)
+
+        def objective(theta, X=X, y=y, D=D):
+            theta = theta.reshape(-1, 7)
+            z = X @ theta[:, :6].T + theta[:, 6]
+            log_p = log_softmax(z if k else np.c_[0 * z, z], axis=1)
+            return ((theta[:, :6] @ D.T) ** 2).sum() / 2 - log_p[np.arange(200), y].mean()
+
+        result = lgx.fit(X, y, n_classes=k, penalty=make(D))
+        theta = np.float64(np.concatenate([result.model.weights, result.model.bias[..., None]], -1))
+        least = scipy.optimize.minimize(objective, np.zeros(theta.size), tol=1e-8).fun
+        assert objective(theta) < least * (1 + 1e-6) and np.abs(theta).max() < 10
+        assert_close(result.loss, least, 2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::logitax.ConvergenceWarning")
+@pytest.mark.usefixtures("internals")
+def test_a_fit_ends_though_rounding_makes_its_penalty_concave(monkeypatch):
+    monkeypatch.setattr("logitax._objective.form._LARGEST_UNASKED_MATRIX", 0)
+    (X, y), D = synthetic(d=6, k=3), np.diff(np.eye(6), 2, axis=0)
+    for l2 in np.geomspace(1e-7, 1e-4, 10):
+        result = lgx.fit(X, y, n_classes=3, l2=l2, penalty=lgx.Quadratic(1024 * D.T @ D))
+        assert result.optimality >= 0

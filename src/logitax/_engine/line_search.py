@@ -141,7 +141,7 @@ class Progress(NamedTuple):
         falls = (
             point.value < self.value - _VALUE_ROUNDINGS * jnp.finfo(estimate.dtype).eps * point.size
         )
-        improved = falls | (estimate < _IMPROVED * self.estimate)
+        improved = falls | (jnp.abs(estimate) < _IMPROVED * self.estimate)
         return Progress(
             jnp.where(improved, point.value, self.value),
             jnp.where(improved, estimate, self.estimate),

@@ -19,7 +19,7 @@ from .._core.tolerances import tolerances
 from .._designs import Block, square
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Theta
-from .hessian import loss_matrix, penalty_in
+from .hessian import inner_products, loss_matrix, penalty_in
 from .linear import inverse_cholesky
 
 Basis = Float[Array, "q *shape"]
@@ -93,6 +93,9 @@ class _Model(NamedTuple):
         slack: the part of the loss's slope that was taken for rounding.
         is_linked: whether the loss's curvature couples a vector with the others.
         masses: the `columns` of `_Measures`, with a floor.
+        is_free: whether a vector's whole curvature is below the rounding in the penalty's.
+        is_lost: whether it is no dependence for all that, so that damping holds back a real step.
+        hidden: the decrement of a weak ridge along it, which that damping hides.
     """
 
     matrix: Float[Array, "q q"]
@@ -100,6 +103,9 @@ class _Model(NamedTuple):
     slack: PerVector
     is_linked: Bool[Array, " q"]
     masses: Float[Array, " coefficients"]
+    is_free: Any = False
+    is_lost: Any = False
+    hidden: Any = 0
 
 
 def first_basis(objective: Objective, theta: Theta) -> Basis:
@@ -142,7 +148,8 @@ def step_in_basis(
     """If it is `sampled`, the sample's curvature stands in for that of all rows."""
     theta, q, limits = point.theta, len(basis), tolerances(point.theta.dtype)
     measures = _measure(objective, survey, point, basis, sampled)
-    matrix, slope, slack, is_linked, masses = _model(objective, survey, theta, basis, measures)
+    model = _model(objective, survey, theta, basis, measures)
+    matrix, slope, slack, is_linked, masses, is_free, is_lost, hidden = model
     is_real = measures.is_real
 
     # Factorise, with each vector scaled to a curvature of one.
@@ -165,7 +172,7 @@ def step_in_basis(
     is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
     # A vector that cancels far and is still changing may be a dependence, and gets no step.
     most = jnp.where(growth < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
-    is_resolved &= ~is_real | (cancellation < most)
+    is_resolved &= (~is_real | (cancellation < most)) & jnp.logical_not(is_lost)
     is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, measures.moves > 0)
 
     rounding = ((measures.noise + jnp.abs(slack)) * unit) ** 2
@@ -176,8 +183,9 @@ def step_in_basis(
     is_doubtful = (slack != 0) | (growth > diagonal_of(measures.gram) * unit * unit / 2)
     # A long step along one dependence moves others a little, whose penalty may be far stronger.
     removable = jnp.where(is_real, is_doubtful * magnified, half * half)
+    removable = jnp.where(is_free, 0, removable)
     decrement, growth, rounding, removable, flat, skipped = totals(
-        half * half, growth, rounding, removable, is_flat, is_real & ~is_resolved
+        half * half, growth, rounding + hidden, removable, is_flat, is_real & ~is_resolved
     )
     is_resolved &= is_real | (skipped == 0)  # A dependence's part would make up for theirs.
     is_exact = jitter * jnp.maximum(growth, _LEAST_GROWTH) < _MOST_JITTER
@@ -252,4 +260,38 @@ def _model(
     is_linked = is_real & ~((diagonal_of(gram) > _SOARED) & (size < _ROUGH**2 * blur))
     matrix = jnp.where((is_linked & is_linked[:, None]) | (identity(q) & is_real), gram, 0)
     matrix += penalty_in(objective, theta, penalised.reshape(basis.shape), ridge)
-    return _Model(matrix, slope, slack, is_linked, masses)
+    model = _Model(matrix, slope, slack, is_linked, masses)
+    return _damped(objective, theta, basis, measures, model)
+
+
+def _damped(
+    objective: Objective, theta: Theta, basis: Basis, measures: _Measures, model: _Model
+) -> _Model:
+    """With the penalty's `blur` added along what the loss does not hold either.
+
+    That rounding would otherwise pass for a direction of endless descent.
+    """
+    penalty, limits, q = objective.penalty, tolerances(theta.dtype), len(basis)
+    if (blur := penalty.blur(theta)) is None:
+        return model
+    vectors, contrasts, blur = basis.reshape(q, -1), _contrasts(objective, basis), blur.ravel()
+    contrasts = contrasts.reshape(q, -1)
+    ridge = penalty.replace(smooth=tuple(term for term in penalty.smooth if term.is_diagonal))
+    entries = jnp.where(vectors**2 > limits.slight_share**2 * measures.length[:, None], vectors, 0)
+    whole, in_loss, slope, curvature = totals(
+        blur * vectors**2,
+        blur * contrasts**2,
+        entries * ridge.smooth_gradient(theta).ravel(),
+        entries**2 * (ridge.stiffness(theta) + 0 * theta).ravel(),
+        axis=-1,
+    )
+    is_free = diagonal_of(model.matrix) < whole
+    is_faint = is_free & (diagonal_of(measures.gram) < in_loss)
+    flat = vectors - (measures.is_real & ~is_faint)[:, None] * contrasts
+    return model._replace(
+        matrix=model.matrix + inner_products(flat * blur, flat),
+        is_free=is_free,
+        # The blur keeps a dependence from cancelling to its last digits, but not to half of them.
+        is_lost=is_faint & (measures.size * limits.eps > measures.blur),
+        hidden=jnp.where(is_free & (curvature > 0), slope / curvature * slope, 0),
+    )

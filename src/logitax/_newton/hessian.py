@@ -122,7 +122,7 @@ class Hessian(NamedTuple):
 
         drift = jnp.abs(growth() * kept.diagonal - diagonal)
         is_near = (drift <= _MOST_DRIFT * diagonal).all() & (jnp.abs(growth() - 1) <= _MOST_DRIFT)
-        kept = when(~is_near, form, kept, self.curvature)
+        kept = when(~is_near, form, kept)
         matrix = growth() * kept.matrix + _penalty_matrix(objective, self.theta)
         return self._replace(matrix=matrix), kept
 

@@ -76,7 +76,7 @@ def is_unpenalised(penalty: Penalty, direction: Theta) -> Bool[Array, ""]:
     """Whether a quadratic penalty is flat along it, within the rounding of its terms."""
     images = penalty.curve(direction, direction), penalty.stiffness(direction) * direction
     curvature, terms = totals(*(image * direction for image in images))
-    return curvature <= tolerances(direction.dtype).eigenvalue_floor * terms
+    return (curvature <= tolerances(direction.dtype).eigenvalue_floor * terms) & (terms < jnp.inf)
 
 
 def growing_part(step: Theta, theta: Theta, survey: Survey) -> Theta:

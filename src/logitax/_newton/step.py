@@ -178,6 +178,7 @@ def checked_by_rows(
     if objective.loss.by_class:  # A shift of all classes is too flat for the solve to see.
         shift = objective.best_shift(theta + direction) - (theta + direction)
         direction += shift * penalty.is_smooth
-        allowance += totals(shift * penalty.curve(theta, shift))[0] * penalty.is_smooth
+        (gain,) = totals(shift * penalty.curve(theta, shift))
+        allowance += jnp.abs(gain) * penalty.is_smooth  # Rounding can make it negative.
     step = step._replace(direction=direction, decrement=decrement, exact=exact, allowance=allowance)
     return step, inquiry

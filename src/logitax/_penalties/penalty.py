@@ -17,6 +17,8 @@ from .term import Scalar, SmoothTerm, Term, Theta
 
 Mask = Bool[Array, "... p"] | None  # None stands for all coefficients, and compiles to less.
 
+_CURVATURE_ROUNDINGS = 4  # Rounding the entries of a second difference can alone add 1.3.
+
 
 class Penalty(Module):
     """`l2 / 2 * theta**2 + l1 * |theta|`, plus the `smooth` terms and the `proximal` one.
@@ -108,6 +110,16 @@ class Penalty(Module):
     def stiffness(self, theta: Theta) -> Float[Array, "... p"]:
         """That Hessian's diagonal, roughly."""
         return sum((term.stiffness(theta) for term in self.smooth), self.l2)
+
+    def blur(self, theta: Theta) -> Any:
+        """A diagonal that bounds the rounding of that Hessian in a singular term's null space.
+
+        A graph Laplacian's curvature cancels there, to a number of either sign. It is None if no
+        term links coefficients.
+        """
+        linking = [term for term in self.smooth if term.is_convex and not term.is_diagonal]
+        parts = [term.stiffness(theta) * ~term.covers(theta.shape[-1]) for term in linking]
+        return _CURVATURE_ROUNDINGS * jnp.finfo(theta.dtype).eps * sum(parts) if parts else None
 
     # The kinked part.
 
