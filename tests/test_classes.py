@@ -111,3 +111,13 @@ def test_a_row_of_no_weight_whose_class_is_absent_hides_no_separation():
     X[:, 1] = (y == 1) & (X[:, 1] > 1)
     result = fit_quietly(X, y, n_classes=4, offset=np.tile([-np.inf, 0, 0, 0], (200, 1)))
     assert result.status == lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
+def test_a_held_out_score_sees_no_absent_class():
+    def stop(score):
+        held_out = lgx.Validation(X[30:], GAPPED[30:], score=score)
+        options = dict(n_classes=4, solver=lgx.GradientDescent(0.3), early_stopping=held_out)
+        return lgx.fit(X[:30], GAPPED[:30], **options).steps
+
+    assert stop(lambda model, X, y, weight: lgx.loss(model, X, y)) == stop(None)

@@ -140,3 +140,34 @@ def test_a_function_whose_globals_change_is_read_anew():
 def test_mistakes_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         lgx.fit(X, y, **options)
+
+
+@pytest.mark.slow
+def test_a_derivative_is_of_the_loss_as_it_was_when_fit_was_called():
+    def first_weight(l2):
+        factor = 1.0
+        fit = lgx.fit(X, y, l2=l2, loss_fn=lambda z, y: factor * (jax.nn.softplus(z) - y * z))
+        factor = 5.0
+        return fit.model.weights[0]
+
+    expected = jax.grad(lambda l2: lgx.fit(X, y, l2=l2).model.weights[0])(0.1)
+    assert_close(jax.grad(jax.jit(first_weight))(0.1), expected, 1e-3)
+
+
+@pytest.mark.slow
+def test_padding_keeps_a_loss_that_is_infinite_at_zero_out_of_a_derivative():
+    def first_weight(scale):
+        def loss_fn(logits, labels):
+            return (logits - scale * jnp.log(labels)) ** 2
+
+        return lgx.fit(X, 0.1 + 0.8 * y, loss_fn=loss_fn).model.weights[0]
+
+    assert_close(jax.grad(first_weight)(1.0), first_weight(1.0), 1e-3)  # It is linear.
+
+
+@pytest.mark.slow
+def test_a_class_that_is_always_masked_takes_no_part():
+    X, y = synthetic(k=3)
+    options = dict(n_classes=4, l2=0.1, offset=np.tile([0, 0, 0, -np.inf], (200, 1)))
+    found = lgx.fit(X, y, loss_fn=optax.softmax_cross_entropy, **options)
+    assert_close(found.model.weights, lgx.fit(X, y, **options).model.weights, 1e-3)

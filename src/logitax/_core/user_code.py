@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from .arrays import as_floats
+from .arrays import as_floats, owned
 from .devices import vary_like
 from .transforms import is_traced
 
@@ -87,12 +87,16 @@ class _Code:
 
     identity: int
     fingerprint: str
-    function: Callable[..., Any] = dataclasses.field(compare=False)
+    function: Callable[..., Any] = dataclasses.field(compare=False)  # So that its id stays its own.
     jaxpr: Any = dataclasses.field(compare=False)
+    constants: Any = dataclasses.field(compare=False)  # None if they are captured.
 
 
 class Closure(eqx.Module):
-    """A function of arrays like `examples`. The traced values that it closes over are leaves."""
+    """A function of arrays like `examples`. The traced values that it closes over are leaves.
+
+    It is traced now. By the time JAX traces a derivative, a loop may have changed what it reads.
+    """
 
     captured: list[Any] | None
     code: _Code = eqx.field(static=True)
@@ -102,25 +106,20 @@ class Closure(eqx.Module):
             total = jax.value_and_grad(lambda x: function(x, *rest).astype(x.dtype).sum())
             return jax.jvp(total, (x,), (x,))
 
-        inputs = _vary_everywhere(examples)
-        traced = jax.make_jaxpr(lambda *args: function(*args))(*inputs)
-        self.captured = list(traced.consts) if is_traced(traced.consts) else None
+        inputs = vary_everywhere(examples)
+        with jax.default_matmul_precision("highest"):
+            traced = jax.make_jaxpr(lambda *args: function(*args))(*inputs)
+        constants = owned(list(traced.consts))
+        self.captured, constants = (constants, None) if is_traced(constants) else (None, constants)
         code = fingerprint(with_derivatives, *inputs, is_captured=True)
-        self.code = _Code(id(function), code, function, traced.jaxpr)
-
-    def like_inputs(self, x: Array, *others: Any) -> Array:
-        """`x`, marked as varying across a `shard_map` as much as the function's output does."""
-        return vary_like(x, others) if self.captured is None else _vary_everywhere(x)
+        self.code = _Code(id(function), code, function, traced.jaxpr, constants)
 
     def __call__(self, *args: Any) -> Array:
-        if self.captured is None:
-            return self.code.function(*args)
-        return eval_jaxpr(self.code.jaxpr, self.captured, *jax.tree.leaves(_vary_everywhere(args)))[
-            0
-        ]
+        constants = self.code.constants if self.captured is None else self.captured
+        return eval_jaxpr(self.code.jaxpr, constants, *jax.tree.leaves(vary_everywhere(args)))[0]
 
 
-def _vary_everywhere(args: Any) -> Any:
+def vary_everywhere(args: Any) -> Any:
     """A jaxpr fixes how its inputs vary across a `shard_map`, so it is given the most."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     return vary_like(args, lax.pcast(0.0, axes, to="varying")) if axes else args

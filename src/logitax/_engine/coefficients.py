@@ -13,7 +13,7 @@ from .._newton import rounding_gap
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Scalar, Theta
 
-_ABSENT_LOGIT = -40  # A probability of 4e-18, which even float64 cannot see beside one.
+ABSENT_LOGIT = -40  # A probability of 4e-18, which even float64 cannot see beside one.
 _MOST_UNITS = 16  # In the last place, by which a weight may move to help the bias.
 
 
@@ -45,7 +45,7 @@ def user_coefficients(
         and not objective.penalty.reaches_bias
     ):
         lead = _least_lead(objective, survey, theta)
-        bias = jnp.where(survey.present, bias, jnp.minimum(lead - shift, 0) + _ABSENT_LOGIT)
+        bias = jnp.where(survey.present, bias, jnp.minimum(lead - shift, 0) + ABSENT_LOGIT)
     found = jnp.where(is_bias, bias[..., None], weights), rounding_gap(objective, point, error)
     if not objective.is_standard_but_for_priors:
         return found

@@ -9,7 +9,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._core.arrays import as_count, as_scalar
 from .._core.control import select
+from .._core.exact import add_to_last
 from .._objective import Objective, Point, Problem, Score
+from .coefficients import ABSENT_LOGIT
 
 _LONGEST_WINDOW = 10**7  # Its losses are kept.
 
@@ -106,6 +108,7 @@ class HeldOut(EarlyStopping):
 
     def _loss(self, objective: Objective, point: Point) -> Array:
         problem = self.problem.judged_by(objective.loss)
-        return self.score(
-            objective.unpack(objective.to_user(point.theta)), problem, objective.design.axis_name
-        )
+        # A score that sees only the model must find the classes with no rows ruled out.
+        is_absent = 1 - objective.loss.without_absent(jnp.ones_like(point.variance))
+        coefficients = add_to_last(objective.to_user(point.theta), ABSENT_LOGIT * is_absent)
+        return self.score(objective.unpack(coefficients), problem, objective.design.axis_name)

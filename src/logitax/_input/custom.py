@@ -128,7 +128,7 @@ def _read_term(penalty: Any, weights: np.ndarray) -> Term:
             )
         if is_traced(traced.consts):
             raise TypeError(f"`{name}.{method}` closes over a traced value. Make that a field.")
-        if not type(penalty).__module__.startswith("logitax"):  # Ours read no globals.
+        if type(penalty).__module__.split(".")[0] != "logitax":  # Ours read no globals.
             code += fingerprint(call, fields, *args)
     return Term(
         Fields(penalty, weights.dtype, code),

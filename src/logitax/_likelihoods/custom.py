@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool
 
 from .._core.arrays import fixed_noise
 from .._core.devices import vary_like
-from .._core.user_code import Closure
+from .._core.user_code import Closure, vary_everywhere
 from .base import Annotated, Labels, Likelihood, Logits, LogLoss, PerRow, Terms
 
 Targets = Labels | Annotated
@@ -63,7 +63,6 @@ class Custom(Likelihood):
     def log_loss(self) -> LogLoss:
         return self.base
 
-    @jax.default_matmul_precision("highest")
     def is_a_sum_over_rows(self, dtype: Any) -> Bool[Array, ""]:
         """A spot check on made-up rows, whose classes are unevenly shared."""
         loss, rows = lax.stop_gradient(self), jnp.arange(self.several)
@@ -78,12 +77,12 @@ class Custom(Likelihood):
     def loss(self, z: Logits, y: Targets) -> PerRow:
         value = lax.stop_gradient(self._each(z, y))
         sound = jnp.isfinite(value)
-        return jnp.where(sound, self._each(jnp.where(sound, z, 0), y), value)
+        return jnp.where(sound, self._each(*_only(sound, (z, y))), value)
 
     def residual(self, z: Logits, y: Targets) -> Logits:
         sound = jnp.isfinite(lax.stop_gradient(self._slope(z, y)))
         sound = sound.all(0) if self.shape else sound
-        return jnp.where(sound, self._slope(jnp.where(sound, z, 0), y), 0)
+        return jnp.where(sound, self._slope(*_only(sound, (z, y))), 0)
 
     def terms(self, z: Logits, y: Targets) -> Terms:
         loss, residual, variance = self._each(z, y), self._slope(z, y), self._majorant(z, y)
@@ -105,11 +104,11 @@ class Custom(Likelihood):
         return second - 2 * self.convexity * jnp.minimum(second, 0)
 
     def contrast(self, curvature: Any, y: Targets, dz: Array) -> Array:
-        return (
-            jnp.where(self.ignores_shifts, dz - dz.mean(-2, keepdims=True), dz)
-            if self.shape
-            else dz
-        )
+        if not self.shape:
+            return dz
+        is_open = self.base.open_pairs(curvature[0], Annotated.plain(y))
+        mean = (is_open * dz).sum(-2, keepdims=True) / jnp.maximum(is_open.sum(0), 1)
+        return dz - self.ignores_shifts * mean
 
     def weigh(self, curvature: Any, contrast: Array) -> Array:
         if not self.shape:
@@ -171,7 +170,6 @@ class Custom(Likelihood):
         held = jnp.where(held.any(0), held, logits == logits.max(0))
         return self.base.from_pairs(held / held.sum(0, dtype=z.dtype))
 
-    @jax.default_matmul_precision("highest")
     def _each(self, z: Logits, y: Targets) -> PerRow:
         def of_one_row(*row: Any) -> Array:
             return self.function(*jax.tree.map(lambda leaf: leaf[None], row))
@@ -189,7 +187,7 @@ class Custom(Likelihood):
 
     def _slope(self, z: Logits, y: Targets) -> Logits:
         # Under `shard_map`, a gradient in a replicated argument would be summed over the devices.
-        return jax.grad(lambda z: self._each(z, y).sum())(self.function.like_inputs(z, y))
+        return jax.grad(lambda z: self._each(z, y).sum())(vary_everywhere(z))
 
     def _times(self, z: Logits, y: Targets, dz: Logits) -> Logits:
         z, dz = vary_like((z, dz), z, dz)
@@ -202,6 +200,11 @@ class Custom(Likelihood):
         times = jax.linearize(lambda z: self._slope(z, y), z)[1]
         units = jnp.eye(len(z), dtype=z.dtype)[..., None]
         return lax.map(lambda unit: jnp.abs(times(unit + 0 * z)).sum(0), units)
+
+
+def _only(sound: Bool[Array, " rows"], rows: Any) -> Any:
+    """A `sound` row stands in for the others, whose derivatives would be zero times infinity."""
+    return jax.tree.map(lambda x: jnp.where(sound, x, x[..., sound.argmax(), None]), rows)
 
 
 def _finite(x: Array) -> Array:
