@@ -39,7 +39,11 @@ def owned(tree: T) -> T:
 def take_rows(tree: T, rows: Any) -> T:
     """Of arrays whose first axis is the rows."""
     if isinstance(rows, tuple):
-        raise IndexError(f"A {type(tree).__name__} is indexed by its rows alone.")
+        if len(rows) != 2 or rows[1] is not ...:  # That form is scikit-learn's.
+            raise IndexError(f"A {type(tree).__name__} is indexed by its rows alone.")
+        rows = rows[0]
+    if isinstance(rows, int):  # JAX would clamp it, so a loop over the rows would never end.
+        rows = range(len(jax.tree.leaves(tree)[0]))[rows]
     rows = np.asarray(rows) if isinstance(rows, list) or hasattr(rows, "iloc") else rows
     return jax.tree.map(lambda part: (jnp.asarray(part) if is_traced(rows) else part)[rows], tree)
 
@@ -156,7 +160,7 @@ def read_numbers(array: np.ndarray, where: str, *, lenient: bool = False) -> np.
             return np.nan
         text = isinstance(item, str | bytes)
         try:
-            if lenient or not text:
+            if not text or (lenient and "_" not in str(item)):  # Python reads 18_24 as 1824.
                 return float(item)
         except (TypeError, ValueError):
             pass

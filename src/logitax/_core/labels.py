@@ -13,9 +13,9 @@ def is_pandas(value: Any) -> bool:
 
 
 def is_named_row(value: Any) -> bool:
-    """Whether it is a Series whose labels are text, as a row of a frame is."""
+    """Whether it is a Series with text among its labels, as a row of a frame is."""
     is_series = is_pandas(value) and value.ndim == 1 and len(value) > 0
-    return is_series and all(isinstance(label, str) for label in value.index)
+    return is_series and any(isinstance(label, str) for label in value.index)
 
 
 def labels_of(*values: Any) -> tuple[Labels, ...]:

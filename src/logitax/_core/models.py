@@ -1,6 +1,5 @@
 """The two models: plain, immutable data."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -161,9 +160,9 @@ def _apply(model: Model, x: Any) -> Array:
     check_model(model)
     x = model.encoder(x) if model.encoder is not None and is_named_row(x) else x
     if hasattr(x, "codes") and x.shape == model.weights.shape[-1:]:  # One row of a `Table`.
-        x = dataclasses.replace(x, numbers=as_floats(x.numbers, "x"))
         with numpy_promotion():
-            return x._features().times(model.weights) + (0 if model.bias is None else model.bias)
+            z = x._features_for(model.encoder).times(model.weights)
+            return z if model.bias is None else z + model.bias
     x = as_floats(x, "x")
     if x.shape != model.weights.shape[-1:]:
         raise ValueError(

@@ -78,9 +78,11 @@ class CodedBlock(Block):
         pairs = jnp.array(np.triu_indices(len(self.spans)), np.int32).T
         zeros = vary_like(jnp.zeros(size * size, r.dtype), r, self.places)
         counts = lax.scan(tabulate, zeros, pairs)[0].reshape(size, size)[:-1, :-1]
+        of_levels = jnp.where(np.tri(self.p, dtype=bool), counts.T, counts)
+        if not len(columns):
+            return of_levels
         is_numeric = np.isin(np.arange(self.p), columns)[:, None]
         of_numbers = self.weighted_sum(r * self.numbers.matrix)[is_numeric.cumsum().clip(1) - 1]
-        of_levels = jnp.where(np.tri(self.p, dtype=bool), counts.T, counts)
         return jnp.where(is_numeric, of_numbers, jnp.where(is_numeric.T, of_numbers.T, of_levels))
 
     @property

@@ -7,7 +7,16 @@ after a computation outside any trace has found one to be invalid.
 from .arguments import Call, read_arguments
 from .custom import as_penalties, prior_among
 from .diagnosis import explain_invalid, explain_negative, explain_unknown_class
-from .encoder import Encoder, Table, encode_anew, encode_with, encoder_of, has_names, names_of
+from .encoder import (
+    Encoder,
+    Table,
+    check_order,
+    encode_anew,
+    encode_with,
+    encoder_of,
+    has_names,
+    names_of,
+)
 from .factors import kind_of
 from .features import read_floats
 from .folds import Folds, read_folds
@@ -26,7 +35,6 @@ from .tables import (
     Entries,
     as_feature_names,
     check_indexes,
-    check_labels,
     column_names,
     columns_of,
     listed,

@@ -11,12 +11,12 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.arrays import as_flag, as_numbers, take_rows
-from .._core.labels import is_named_row, is_pandas
+from .._core.arrays import as_flag, as_floats, as_numbers, take_rows
+from .._core.labels import Labels, is_named_row, is_pandas
 from .._core.transforms import is_traced
 from .._designs import CodedMatrix, DenseMatrix, Features, Span
 from .factors import check_text, factorise, kind_of, renumber
-from .tables import column_names, listed, read_table
+from .tables import Names, check_labels, column_names, listed, read_table
 
 
 class Encoder:
@@ -157,7 +157,7 @@ class Encoder:
         )
         codes = np.empty((len(self.levels), len(frame)), np.int32)
         for j, name in enumerate(self.levels):
-            codes[j] = known[name] if name in known else self._recode(name, frame[name])
+            codes[j] = known[name] if name in known else self._recode(name, _column(frame, name))
         return Table(np.array(numbers), codes.T, self)
 
     def _recode(self, name: str, column: Any) -> np.ndarray:
@@ -202,10 +202,14 @@ class Table(eqx.Module):
         spans = self.encoder._spans
         return CodedMatrix(self.numbers, self.codes, spans) if spans else DenseMatrix(self.numbers)
 
+    def _features_for(self, encoder: Encoder | None) -> Features:
+        features = encode_with(encoder, self)._features()
+        return features.replace(values=as_floats(features.values, "x"))
+
 
 def has_names(X: Any) -> bool:
-    """Whether it is a frame, with text for the name of every column."""
-    return bool(names := column_names(X)) and all(isinstance(name, str) for name in names)
+    """Whether it is a frame whose columns have text for their names."""
+    return bool(names := column_names(X)) and isinstance(names[0], str)
 
 
 def encode_anew(X: Any, use_bias: Any = True, unseen: str = "error") -> tuple[Any, Encoder | None]:
@@ -264,6 +268,12 @@ def names_of(encoder: Encoder | None, X: Any) -> tuple[Any, ...] | None:
     return column_names(X) if encoder is None else encoder.names
 
 
+def check_order(encoder: Encoder | None, names: Names, **per_weight: tuple[Labels, ...]) -> None:
+    """Arguments may be labelled by the weights' `names`, or by the columns that they come from."""
+    for order in names, encoder and encoder.sources:
+        check_labels(order, per_weight)
+
+
 def _learn(
     frame: Any, categorical: list[str], whole: int, unseen: str, kept: Iterable[str] = ()
 ) -> tuple[Encoder, dict[str, np.ndarray]]:
@@ -275,7 +285,7 @@ def _learn(
     for name, dtype in zip(columns, dtypes, strict=True):
         if name not in categorical and isinstance(dtype, np.dtype) and dtype.kind != "O":
             continue
-        column = frame[name]
+        column = _column(frame, name)
         if kind := "categories" if name in categorical else kind_of(column):
             levels[name], codes[name] = factorise(column, name)
             if kind == "text":
@@ -285,7 +295,16 @@ def _learn(
 
 
 def _select(frame: Any, names: list[str]) -> Any:
-    return frame[names] if is_pandas(frame) else frame.select(names)
+    return _by_text(frame)[names] if is_pandas(frame) else frame.select(names)
+
+
+def _column(frame: Any, name: str) -> Any:
+    return (_by_text(frame) if is_pandas(frame) else frame)[name]
+
+
+def _by_text(frame: Any) -> Any:
+    """A pandas frame under its `column_names`."""
+    return frame if frame.columns.inferred_type == "string" else frame.rename(columns=str)
 
 
 def _find(frame: Any, names: Iterable[str]) -> None:

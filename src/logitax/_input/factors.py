@@ -89,27 +89,32 @@ def _distinct(column: Any) -> tuple[list[Any], np.ndarray, bool]:
     """Some values, each row's place among them or -1, and whether their order is the type's."""
     import narwhals as nw
 
+    if not len(column):
+        return [], np.zeros(0, np.int32), False
     if hasattr(column, "iloc") and "dictionary" not in str(column.dtype):
         # narwhals has no way to the codes that pandas already holds.
         if hasattr(column.array, "categories"):
             return column.array.categories.tolist(), column.array.codes, True
         codes, values = column.factorize()
         return values.tolist(), codes, False
-    if hasattr(column, "iloc"):
-        column = sys.modules["pyarrow"].array(column)
+    if hasattr(column, "iloc") or hasattr(column, "to_pylist"):
+        return _distinct_in_arrow(column)
     series = _as_series(column)
-    order, dtype = None, series.dtype
-    if getattr(getattr(column, "type", None), "ordered", False):
-        order = series.to_native().unify_dictionaries().chunk(0).dictionary.to_pylist()
-    elif isinstance(dtype, nw.Enum):
-        order = list(dtype.categories)
-    if hasattr(kind := getattr(column, "type", None), "value_type"):  # An Arrow dictionary.
-        series = _as_series(column.cast(kind.value_type))  # pyright: ignore
-    elif series.dtype in (nw.Categorical, nw.Enum):
-        series = series.cast(nw.String)
-    values = series.unique().to_list() if order is None else [*order, None]
-    codes = series.replace_strict(values, list(range(len(values))), return_dtype=nw.Int32)
-    return values, codes.fill_null(-1).to_numpy(), order is not None
+    is_ordered = isinstance(dtype := series.dtype, nw.Enum)
+    series = series.cast(nw.String) if dtype in (nw.Categorical, nw.Enum) else series
+    values = list(dtype.categories) if is_ordered else series.drop_nulls().unique().to_list()
+    places = list(range(len(values)))
+    codes = series.replace_strict([*values, None], [*places, -1], return_dtype=nw.Int32)
+    return values, codes.fill_null(-1).to_numpy(), is_ordered
+
+
+def _distinct_in_arrow(column: Any) -> tuple[list[Any], np.ndarray, bool]:
+    arrow = sys.modules["pyarrow"]
+    column = arrow.array(column) if hasattr(column, "iloc") else column
+    chunks = arrow.chunked_array(column if hasattr(column, "chunks") else [column])
+    coded = chunks.dictionary_encode().combine_chunks()
+    codes = coded.indices.cast(arrow.int32()).fill_null(-1).to_numpy()
+    return coded.dictionary.to_pylist(), codes, coded.type.ordered
 
 
 def _as_series(column: Any) -> Any:

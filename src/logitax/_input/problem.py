@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._core.arrays import as_count, as_flag, widest
-from .._core.labels import labels_of
+from .._core.labels import is_pandas, labels_of
 from .._core.models import Model, check_model
 from .._designs import DenseMatrix, Features
 from .._likelihoods import Binary, Conditional, Likelihood, LogLoss, Softmax, likelihood_of
@@ -15,10 +16,10 @@ from .._newton import check_matrix_size
 from .._objective import Problem
 from .._penalties import LassoByClass, Penalty, Prior, RidgeByClass
 from .custom import as_penalties, check_combination, prior_among, read_terms, with_loss
-from .encoder import Encoder, check_same_columns, encode_with, encoder_of, names_of
+from .encoder import Encoder, check_order, check_same_columns, encode_with, encoder_of, names_of
 from .features import as_features, is_half_precision, read_floats
 from .row_data import read_row_data
-from .tables import check_indexes, check_labels
+from .tables import check_indexes
 
 OBJECTIVE = {"l2", "l1", "sample_weight", "offset", "penalize_bias", "penalty", "loss_fn", "firth"}
 OBJECTIVE |= {"standardize", "row_data"}
@@ -122,15 +123,19 @@ def problem_for(model: Model, X: Any, y: Any, **objective: Any) -> Problem:
 
 
 def check_alignment(X: Any, y: Any, arguments: dict[str, Any]) -> None:
-    per_row = "sample_weight", "offset", "clusters", "folds", "row_data"
-    check_indexes(dict(X=X, y=y) | {name: arguments.get(name) for name in per_row})
+    names = "sample_weight", "offset", "clusters", "folds"
+    per_row = {name: arguments.get(name) for name in names}
+    for path, leaf in jax.tree.leaves_with_path(arguments.get("row_data")):
+        if is_pandas(leaf):
+            per_row[f"row_data{jax.tree_util.keystr(path)}"] = leaf
+    check_indexes(dict(X=X, y=y) | per_row)
 
 
 def check_penalties(encoder: Encoder | None, X: Any, objective: dict[str, Any]) -> None:
     """Refuse those that were made for other columns, or for another order of them."""
     penalties, encoder = as_penalties(objective.get("penalty"), "penalty"), encoder_of(encoder, X)
     labels = {name: labels_of(objective.get(name)) for name in ("l2", "l1")}
-    check_labels(names_of(encoder, X), labels | dict(penalty=labels_of(*penalties)))
+    check_order(encoder, names_of(encoder, X), **labels, penalty=labels_of(*penalties))
     for prior in (each for each in penalties if isinstance(each, Prior)):
         if encoder is not None and prior._encoder is not None:
             check_same_columns(encoder, prior._encoder, "The `Prior`")

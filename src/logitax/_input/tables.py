@@ -32,7 +32,8 @@ def column_names(X: Any) -> Names:
     if hasattr(type(X), "column_names"):
         return tuple(X.column_names)
     if hasattr(type(X), "get_columns") or (is_pandas(X) and X.ndim == 2):
-        return tuple(X.columns)
+        names = tuple(X.columns)  # One unnamed column must not cost the others their names.
+        return tuple(map(str, names)) if any(isinstance(name, str) for name in names) else names
     return None
 
 

@@ -97,8 +97,8 @@ class Validation(eqx.Module):
             if X.options != training.X.options:
                 raise ValueError("its X and the fit's must both be `Choices`, or neither.")
             problem = problem.replace(row_data=read_row_data(self.row_data, X.shape[0], X.dtype))
-            if jax.tree.structure(problem.row_data) != jax.tree.structure(training.row_data):
-                raise ValueError("its `row_data` must be a tree like the fit's.")
+            if _types(problem.row_data) != _types(training.row_data):
+                raise ValueError("its `row_data` must be a tree like the fit's, of the same types.")
         except ValueError as error:
             raise ValueError(f"In `early_stopping=Validation(...)`: {error}") from None
         return HeldOut(problem, self.min_delta, self.patience, read_score(self.score, problem))
@@ -107,8 +107,7 @@ class Validation(eqx.Module):
         X, names = self.X, self._names
         if isinstance(X, _Frame | Table):
             return encode_with(encoder, X.frame if isinstance(X, _Frame) else X)
-        is_named = names is not None and all(isinstance(name, str) for name in names)
-        if encoder is None or names is None or not is_named or names == encoder.names:
+        if encoder is None or not names or not isinstance(names[0], str) or names == encoder.names:
             return X
         if encoder.levels or isinstance(X, Features) or not set(encoder.columns) <= set(names):
             raise ValueError(
@@ -116,3 +115,8 @@ class Validation(eqx.Module):
                 "columns, of the same types, or pass both through one `Encoder`."
             )
         return X[:, [names.index(name) for name in encoder.columns]]
+
+
+def _types(row_data: Any) -> Any:
+    leaves, structure = jax.tree.flatten(row_data)
+    return structure, [(leaf.dtype, leaf.shape[:-1]) for leaf in leaves]

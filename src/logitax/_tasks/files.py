@@ -36,6 +36,7 @@ def save(path: str | os.PathLike[str], model: Model) -> None:
         raise TypeError(f"`save(path, model)` takes a model, not {type(model).__name__}.{hint}")
     if is_traced(model):
         raise TypeError("`save` needs concrete values. Call it outside `jit` and `vmap`.")
+    _check_bias(model.weights, model.bias)
     leaves = {"weights": model.weights} | ({} if model.bias is None else {"bias": model.bias})
     header = {
         "logitax": _FORMAT,
@@ -68,6 +69,8 @@ def load(path: str | os.PathLike[str]) -> Model:
     with open(path, "rb") as file:
         try:
             with np.load(file, allow_pickle=False) as archive:
+                if name := archive.zip.testzip():  # NumPy may stop reading before the checksum.
+                    raise zipfile.BadZipFile(name)
                 header = json.loads(archive["header"].tobytes())
                 if header["logitax"] <= _FORMAT:
                     return _read(header, archive)
@@ -85,7 +88,14 @@ def _read(header: dict[str, Any], archive: Any) -> Model:
     kind, dtype = _KINDS[header["kind"]], jnp.dtype(header["dtype"])
     weights, bias = archive["weights"], archive["bias"] if header["has_bias"] else None
     encoder = header["encoder"] and Encoder(*header["encoder"])
-    if bias is not None and bias.shape != weights.shape[:-1]:
-        raise ValueError("The bias does not match the weights.")
+    _check_bias(weights, bias)
     with jax.enable_x64(True):  # Or a float64 model would be rounded.
         return kind(weights.astype(dtype), bias, encoder)
+
+
+def _check_bias(weights: Any, bias: Any) -> None:
+    if bias is not None and bias.shape != weights.shape[:-1]:
+        raise ValueError(
+            f"Weights of shape {weights.shape} need a bias of shape {weights.shape[:-1]}, not "
+            f"{bias.shape}. Reshape or broadcast it."
+        )

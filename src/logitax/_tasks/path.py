@@ -17,7 +17,7 @@ from .._core.results import FitResult
 from .._core.stages import constant, for_each, run, stage
 from .._core.transforms import T, is_traced
 from .._engine import Options, ProgressBar, Solved, State, begin, finish, first_point, minimise
-from .._input import Call, as_penalties, check_labels, pad_call, read_arguments, report, trim_result
+from .._input import Call, as_penalties, check_order, pad_call, read_arguments, report, trim_result
 from .._newton import Existence
 from .._objective import Objective, Point, Problem, Survey, prepare, with_units
 from .._penalties import Bounds, Penalty, Theta
@@ -130,7 +130,7 @@ def read_request(
     else:
         fit_options["penalty"] = (*as_penalties(fit_options.get("penalty"), "penalty"), *varied)
     call = read_arguments(X, y, **fit_options)
-    check_labels(call.names, dict(penalty_factor=labels_of(penalty_factor)))
+    check_order(call.encoder, call.names, penalty_factor=labels_of(penalty_factor))
     grid = read_grid(
         call.problem, lambdas, l1_ratio, penalty_factor, len(varied), call.options.progress
     )

@@ -86,7 +86,7 @@ class LogisticClassifier(LinearClassifier):
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LogisticClassifier":
         """Fit rows `X`, `(n, d)`, to labels `y`, `(n,)`, with optional weights, `(n,)`."""
-        options = self._fit_options()
+        options, earlier = self._fit_options(), getattr(self, "encoder_", None)
         X, classes, labels, weight = self._read(X, y, sample_weight)
         one_vs_rest = len(classes) > 2 and self.multi_class == "ovr"
         n_classes = len(classes) if len(classes) > 2 and not one_vs_rest else None
@@ -103,7 +103,7 @@ class LogisticClassifier(LinearClassifier):
 
         # Both settings are the thread's own. The history is padded with NaN, which is no fault.
         with jax.enable_x64(is_float64(X)), jax.debug_nans(False):
-            init = self._start(classes, X.shape[1], one_vs_rest)
+            init = self._start(classes, X.shape[1], one_vs_rest, earlier)
             if one_vs_rest:
                 found = jax.vmap(fit_one)(labels == np.arange(len(classes))[:, None], init)
             else:
@@ -145,9 +145,10 @@ class LogisticClassifier(LinearClassifier):
         plateau = lgx.Plateau(self.tolerance or 1e-5, window=20)
         return options | dict(solver=lgx.GradientDescent(self.lr), early_stopping=plateau)
 
-    def _start(self, classes: np.ndarray, d: int, one_vs_rest: bool) -> Any:
+    def _start(self, classes: np.ndarray, d: int, one_vs_rest: bool, earlier: Any) -> Any:
         k = len(classes) if len(classes) > 2 else 1
         fitted = hasattr(self, "coef_") and np.array_equal(classes, self.classes_)
+        fitted &= None in (earlier, self.encoder_) or earlier == self.encoder_
         if self.warm_start and fitted and self.coef_.shape == (k, d):
             weights, bias = self.coef_, self.intercept_
         elif self.lr is not None:

@@ -151,11 +151,7 @@ class LogisticClassifierCV(LinearClassifier):
             train, test = (np.arange(len(labels))[rows] for rows in (train, test))
             shares = dict(sample_weight=weight * np.bincount(train, minlength=len(labels)))
             path, *_, succeeded = fit_path_silently(X, labels, whole.lambdas, **options | shares)
-            rows = (
-                given[test]
-                if isinstance(given, lgx.Table)
-                else _safe_indexing(indexable(given)[0], test)
-            )
+            rows = _safe_indexing(indexable(given)[0], test)
             held_out = rows, classes[labels[test]], weight[test] if np.ptp(weight) else None
             status.append(np.asarray(path.fits.status))
             for result, counts in zip(jax.device_get(path.fits), succeeded, strict=True):

@@ -109,9 +109,9 @@ class Estimates(eqx.Module):
 
         header, *body = self._cells()
         return (  # The classes keep notebooks from reading $ as mathematics.
-            f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row(header, "th")}</thead>'
+            f'<div class="tex2jax_ignore mathjax_ignore"><table><thead>{row(header, "th")}</thead>'
             f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
-            f"<p>{'<br>'.join(map(html.escape, self._notes()))}</p>"
+            f"<p>{'<br>'.join(map(html.escape, self._notes()))}</p></div>"
         )
 
     def _is_printable(self) -> bool:

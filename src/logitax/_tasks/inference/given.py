@@ -10,7 +10,7 @@ from ..._core.arrays import as_floats
 from ..._core.labels import labels_of
 from ..._core.models import Model, pack
 from ..._core.transforms import Static, is_traced
-from ..._input import as_feature_names, check_labels, names_of, read_floats
+from ..._input import as_feature_names, check_order, names_of, read_floats
 from .factor import Factor, rounding_of
 from .levels import MANY_LEVELS
 from .summary import Summary
@@ -26,7 +26,7 @@ LOST_IN_ROUNDING = (
 def read_covariance(covariance: Any, model: Model, dtype: Any, needs_levels: bool = True) -> Given:
     names = names_of(model.encoder, None)
     if not isinstance(covariance, Summary):
-        check_labels(names, dict(covariance=labels_of(covariance)))
+        check_order(model.encoder, names, covariance=labels_of(covariance))
         return _read_matrix(covariance, model, dtype)
     if names and (theirs := covariance.names[: len(names)]) != names and set(theirs) == set(names):
         raise ValueError(

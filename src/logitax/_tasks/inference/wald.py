@@ -15,7 +15,7 @@ from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.stages import run
 from ..._core.transforms import is_traced
 from ..._core.whitening import inverse_near, whiten
-from ..._input import check_labels, listed, names_of
+from ..._input import check_order, listed, names_of
 from ..._newton import check_matrix_size
 from .estimates import format_p_value
 from .factor import Factor, Spread, spread_of_combinations
@@ -75,7 +75,7 @@ def wald_test(model: Model, covariance: Any, terms: Any) -> WaldTest:
     given = read_covariance(covariance, model, dtype, needs_levels=False)
     terms = [terms] if isinstance(terms, str | int | np.integer) else terms
     if is_traced(terms) or np.ndim(terms) == 2 or np.asarray(terms).dtype.kind == "f":
-        check_labels(names_of(model.encoder, None), dict(terms=labels_of(terms)))
+        check_order(model.encoder, names_of(model.encoder, None), terms=labels_of(terms))
         restrictions = _from_matrix(as_floats(terms, "terms", dtype), covariance, shape)
     else:
         names = weight_names(model, covariance) + ("bias",) * (model.bias is not None)
