@@ -170,3 +170,11 @@ def test_options_that_float32_cannot_tell_apart_are_refused():
     with pytest.raises(ValueError, match=r"Column 0 .* in each row"):
         lgx.fit(lgx.Choices(times), chosen, offset=offset)
     assert lgx.fit(lgx.Choices(times - days), chosen, offset=offset).converged
+
+
+def test_a_bound_on_two_features_has_a_reverse_derivative():
+    def total(lower):
+        features = lgx.Choices(np.ones((9, 3, 2)))
+        return lgx.fit(features, np.arange(9) % 3, penalty=lgx.Bounds(lower)).model.weights.sum()
+
+    assert jax.eval_shape(jax.grad(total), 0.1).shape == ()

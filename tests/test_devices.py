@@ -213,3 +213,16 @@ def test_two_processes_fit_one_model():
     for output in outputs:
         weights = np.array(json.loads(output.splitlines()[-1]))
         assert_close(weights, reference.optimum(*synthetic(), l2=0.01).weights, 1e-4)
+
+
+def test_a_loss_and_clusters_trace_under_an_explicit_mesh():
+    mesh = make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
+    arrays = jax.device_put((*synthetic(), np.arange(200) % 7), NamedSharding(mesh, jax.P("rows")))
+
+    def errors(X, y, clusters):
+        options = dict(l2=0.1, loss_fn=optax.sigmoid_binary_cross_entropy)
+        model = lgx.fit(X, y, **options).model
+        return lgx.covariance(model, X, y, kind="robust", clusters=clusters, **options)
+
+    with jax.set_mesh(mesh):
+        assert jax.eval_shape(errors, *arrays).shape == (6, 6)

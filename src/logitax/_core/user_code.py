@@ -107,7 +107,9 @@ class Closure(eqx.Module):
             return jax.jvp(total, (x,), (x,))
 
         inputs = vary_everywhere(examples)
-        with jax.default_matmul_precision("highest"):
+        mesh = jax.sharding.get_abstract_mesh()  # A fit turns its Explicit axes into Auto ones.
+        mesh = mesh if mesh.manual_axes else jax.sharding.AbstractMesh((), ())
+        with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(mesh):
             traced = jax.make_jaxpr(lambda *args: function(*args))(*inputs)
         constants = owned(list(traced.consts))
         self.captured, constants = (constants, None) if is_traced(constants) else (None, constants)

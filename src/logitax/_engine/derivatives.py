@@ -96,12 +96,14 @@ def _along_face(
     """
     jacobian, root = face.jacobian(objective.penalty), jnp.sqrt(face.steps)
     curvature = curvature_at(objective, theta)
+    # Linearised, since some designs' products have a step that cannot be transposed.
+    times = jax.linearize(lambda v: multiply(objective, theta, curvature, v), 0 * theta)[1]
     along = jacobian(prox_dot / root)
     across = prox_dot - root * jacobian(along)
-    force = rhs - multiply(objective, theta, curvature, across) + along / root + across / face.steps
+    force = rhs - times(across) + along / root + across / face.steps
     x = _solve(objective, optimum, theta, face, jacobian(root * _balance(optimum, force)))
     theta_dot = across + _balance(optimum, root * jacobian(x))
-    subgradient_dot = rhs - multiply(objective, theta, curvature, theta_dot)
+    subgradient_dot = rhs - times(theta_dot)
     return theta_dot, theta_dot + face.steps * subgradient_dot
 
 

@@ -14,7 +14,7 @@ from ..._core.arrays import as_flag, number_labels, pad_last
 from ..._core.control import when
 from ..._core.kernels import diagonal_of
 from ..._core.models import Model, pack
-from ..._core.stages import constant, may_be, stage
+from ..._core.stages import constant, may_be, run, stage
 from ..._core.transforms import Static, is_traced
 from ..._designs import Span
 from ..._input import check_alignment
@@ -169,8 +169,12 @@ def _number_clusters(clusters: Any, n: int) -> Any:
     if np.shape(clusters) != (n,):
         raise ValueError(f"`clusters` must have shape ({n},), not {np.shape(clusters)}.")
     if is_traced(clusters):
-        return jnp.unique(clusters, return_inverse=True, size=n)[1]
+        return run(_renumber, clusters, staged=False)  # That lets them be sharded.
     return number_labels(clusters, "clusters")
+
+
+def _renumber(clusters: Array) -> Array:
+    return jnp.unique(clusters, return_inverse=True, size=len(clusters))[1]
 
 
 def _inference(fitted: Fitted, method: _Method) -> Inference:
