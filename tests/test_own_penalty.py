@@ -354,6 +354,7 @@ class Differences(lgx.SmoothPenalty):
     [
         lambda D: lgx.Quadratic(D.T @ D),
         thorough(lambda D: lgx.Prior(np.pad(200 * D.T @ D, (0, 1)))),
+        lambda D: (lgx.Quadratic(D.T @ D), lgx.Bounds(-9.0)),
         thorough(Differences),
     ],
 )
@@ -387,3 +388,24 @@ def test_a_fit_ends_though_rounding_makes_its_penalty_concave(monkeypatch):
     for l2 in np.geomspace(1e-7, 1e-4, 10):
         result = lgx.fit(X, y, n_classes=3, l2=l2, penalty=lgx.Quadratic(1024 * D.T @ D))
         assert result.optimality >= 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bounds", [(), thorough((lgx.Bounds(0.0),))])
+def test_separation_in_a_laplacians_null_space_is_never_converged(bounds):
+    levels, D = np.arange(240) % 8, np.delete(np.diff(np.eye(8), axis=0), 3, 0)  # Two components.
+    labels = (levels > 3) | ((levels == 3) & (np.arange(240) < 100))
+    for strength in 1e-6, 1e-3, 1.0:
+        penalty = lgx.Quadratic(strength * D.T @ D), *bounds
+        assert not fit_quietly(np.eye(8)[levels], labels, penalty=penalty).converged
+        pure = np.where(levels == 7, True, np.arange(240) % 3 == 0)  # Its neighbour holds it.
+        assert lgx.fit(np.eye(8)[levels], pure, penalty=penalty).converged
+
+
+@pytest.mark.slow
+def test_what_a_laplacian_leaves_free_has_no_error():
+    dummies, D = np.c_[np.eye(8)[np.arange(200) % 8], X[:, 0]], np.diff(np.eye(9)[:8], 2, axis=0)
+    for strength in np.geomspace(0.01, 3, 8):
+        penalty = lgx.Quadratic(strength * D.T @ D)
+        table = lgx.summary(lgx.fit(dummies, y, penalty=penalty).model, dummies, y, penalty=penalty)
+        assert np.flatnonzero(np.isfinite(table.standard_error)).tolist() == [8]

@@ -1,7 +1,7 @@
 """A basis that makes a Gram matrix the identity, and shows where its columns cancel exactly."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,13 +45,17 @@ class _Pass(NamedTuple):
 
 
 def whiten(
-    gram_in: Callable[[Array], Array], like: Float[Array, "... p"], sizes: Array | None = None
+    gram_in: Callable[[Array], Array],
+    like: Float[Array, "... p"],
+    sizes: Array | None = None,
+    blur: Any = None,
 ) -> Whitening:
     """`gram_in(basis)` is the Gram matrix of the columns times `basis`. `like` gives their number.
 
     The first sum has the columns' condition number squared, which hides the flattest directions in
     its rounding. Summed again in the basis that the first one gives, they stand out. Columns that
-    are themselves differences must be given the `sizes` of their terms.
+    are themselves differences must be given the `sizes` of their terms. `blur` is a diagonal that
+    bounds any rounding which no basis removes.
     """
     size, dtype, limits = like.shape[-1], like.dtype, tolerances(like.dtype)
     uneven = np.geomspace(1, 2, size, dtype=dtype)
@@ -76,7 +80,8 @@ def whiten(
     start = _Pass(jnp.diag(1 / first), ones, first, 0 * ones, jnp.diag(ones), 0)
     end = while_loop(lambda state: state.done < 2, refine, start, like)
     basis, spectrum, found, logs, rotation, _ = end
-    is_flat = ~(spectrum > limits.exact_dependence * ((basis * found[:, None]) ** 2).sum(0))
+    least = limits.exact_dependence * (basis * found[:, None]) ** 2
+    is_flat = ~(spectrum > (least if blur is None else least + blur[:, None] * basis**2).sum(0))
     logs -= jnp.log(found) + jnp.log(jnp.where(is_flat, 1 / limits.eigenvalue_floor, spectrum)) / 2
     unit = jnp.where(is_flat, 0, basis * lax.rsqrt(spectrum))
     return Whitening(unit, jnp.where(is_flat, basis, 0), is_flat, found, logs.sum(), rotation)

@@ -276,7 +276,7 @@ def _damped(
         return model
     vectors, contrasts, blur = basis.reshape(q, -1), _contrasts(objective, basis), blur.ravel()
     contrasts = contrasts.reshape(q, -1)
-    ridge = penalty.replace(smooth=tuple(term for term in penalty.smooth if term.is_diagonal))
+    ridge = penalty.diagonal_part()
     entries = jnp.where(vectors**2 > limits.slight_share**2 * measures.length[:, None], vectors, 0)
     whole, in_loss, slope, curvature = totals(
         blur * vectors**2,

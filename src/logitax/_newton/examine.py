@@ -129,10 +129,8 @@ def examine(
         separated = searching & (effect.n_raised > 0) & (effect.n_lowered == 0)
         overlaps = exact & (decrement + allowance < OVERLAP_DECREMENT)
         attained = jnp.where(searching, overlaps, attained)
-        if stated.smooth:  # If the prior stops it, the fit's own last step is the evidence.
-            is_stopped = separated & ~is_unpenalised(stated, growing)
-            feasible = jnp.where(searching, inquiry.feasible > 0, feasible)
-            attained, separated = attained | (is_stopped & feasible), separated & ~is_stopped
+        if stated.smooth:
+            separated &= is_unpenalised(objective.penalty, growing)
         witness = jnp.where(separated, growing, jnp.where(searching, theta + direction, 0))
         inquiry = inquiry._replace(witness=witness, searches=inquiry.searches + searching)
     existence = first_of(

@@ -88,6 +88,7 @@ class Hessian(NamedTuple):
             nearly collinear columns, so it only guides a solve.
         damping: solves add this many times the diagonal, so that rounding in the gradient along
             exactly collinear columns cannot make a long step.
+        blur: None, or a diagonal that is added so that no rounding makes a step's model concave.
     """
 
     objective: Objective
@@ -97,9 +98,17 @@ class Hessian(NamedTuple):
     preconditioner: Preconditioner
     matrix: Float[Array, "size size"] | None
     damping: Any
+    blur: Theta | None = None
 
     def times(self, vector: Theta) -> Theta:
-        return multiply(self.objective, self.theta, self.curvature, vector)
+        product = multiply(self.objective, self.theta, self.curvature, vector)
+        return product if self.blur is None else product + self.blur * vector
+
+    def kept_convex(self) -> "Hessian":
+        if (blur := self.objective.penalty.blur(self.theta)) is None:
+            return self
+        matrix = None if self.matrix is None else self.matrix + jnp.diag(blur.ravel())
+        return self._replace(matrix=matrix, blur=blur)
 
     def guided_by(self, kept: KeptMatrix) -> tuple["Hessian", KeptMatrix]:
         """With a multiple of the kept matrix, which is formed anew once no multiple is near.

@@ -46,6 +46,8 @@ def solve_tolerance(
     """
     theta, noise, limits = point.theta, noise_variance(survey), tolerances(point.theta.dtype)
     roughest = _ROUGHEST if hessian.matrix is None else _ROUGHEST_WITH_MATRIX
+    # Under a smoothness penalty, conjugate gradients do not reach the last digits of float64.
+    in_search = limits.eps if hessian.blur is None else max(limits.eps, _FINEST)
     # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
     (reach,) = totals(_weakly_held(hessian) * hessian.diagonal * theta * theta)
     slight = (limits.default_tol * point.size) ** 2 / reach
@@ -59,7 +61,7 @@ def solve_tolerance(
         if not hessian.objective.penalty.is_smooth:
             wanted += jnp.minimum(noise * point.size, decrement / _SLIGHT)
         wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + _FINEST * decrement, jnp.inf))
-        return wanted if searching is None else jnp.where(searching, limits.eps * decrement, wanted)
+        return wanted if searching is None else jnp.where(searching, in_search * decrement, wanted)
 
     return tolerance
 
@@ -74,13 +76,19 @@ def held_back(
     the damping leaves would gain, if it held until the coefficients were gone.
     """
     damping, limits = hessian.damping, tolerances(step.dtype)
+    floor = _weakly_held(hessian) * damping * hessian.diagonal
+    if (blur := hessian.blur) is not None:  # It hides a weaker ridge.
+        ridge = hessian.objective.penalty.diagonal_part().stiffness(hessian.theta)
+        floor += jnp.where((ridge > 0) & (ridge < blur), blur, 0)
     length, at_stake = totals(
         _is_bare(hessian) * hessian.diagonal * hessian.objective.loss.balance(step) ** 2,
-        _weakly_held(hessian) * damping * hessian.diagonal * jnp.abs(step * hessian.theta),
+        floor * jnp.abs(step * hessian.theta),
     )
     held = jnp.minimum(damping * length, slope)
     # The barrier's rows each weigh one, so its sums are not means.
     is_barrier = hessian.objective.loss.is_barrier
     rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
     is_real = (held > decrement / _SLIGHT) & (held * held > noise_variance(survey) * rows * length)
+    if is_barrier is not None and blur is not None:  # Its curvature fades below any blur.
+        is_real |= is_barrier & (totals(blur * step * step)[0] > decrement / 4)
     return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4)), at_stake

@@ -102,6 +102,9 @@ def decide_existence(
     # Under a constraint, the fit's own way out may be open where the search's is not.
     verdicts, directions = lax.map(runs_off, jnp.stack([inquiry.witness, theta]))
     separates = found == Existence.SEPARATED.value
+    # Along the null space of a matrix, its rounding would hide a fading pair from Newton's step.
+    if (blur := plain.penalty.blur(theta)) is not None:
+        feasible &= ~(blur * inquiry.witness != 0).any()
     existence = first_of(
         (separates & verdicts.any(), Existence.SEPARATED),
         (separates & feasible, Existence.ATTAINED),
@@ -138,7 +141,8 @@ def _as_log_loss(objective: Objective, point: Point) -> Objective:
     """The ridge problem in which just those coefficients and logits can run off that can here."""
     loss: Any = objective.loss
     is_held = objective.penalty.covers() | _is_bounded(objective, point.theta)
-    plain = objective.replace(penalty=Penalty(is_held.astype(point.theta.dtype)))
+    kept = tuple(term for term in objective.penalty.smooth if term.is_quadratic)
+    plain = objective.replace(penalty=Penalty(is_held.astype(point.theta.dtype), smooth=kept))
     if loss.is_log_loss:
         return plain
 

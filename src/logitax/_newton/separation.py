@@ -9,7 +9,7 @@ fade, so every separated pair adds about one to its Newton decrement, however fa
 """
 
 import enum
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
@@ -59,16 +59,18 @@ def known_existence(objective: Objective, survey: Survey, attained: Any) -> Int[
 
 
 def as_barrier(objective: Objective, searching: Bool[Array, ""]) -> Objective:
-    """While `searching` holds, the barrier on the rows that have weight. It keeps only masks."""
+    """While `searching` holds, the barrier on the rows that have weight. It keeps only masks.
+
+    Quadratic terms stay, so that it runs off only where they are flat.
+    """
     (y, weight, offset), loss, penalty = objective.rows, objective.loss.log_loss, objective.penalty
     if offset is not None:
         offset = jnp.where(searching, loss.masks_of(offset), offset)
     l2, l1 = (each if each is None else each * ~searching for each in (penalty.l2, penalty.l1))
-    smooth = tuple(t.replace(strength=cast(Any, t).strength * ~searching) for t in penalty.smooth)
     return objective.replace(
         rows=Rows(y, jnp.where(searching, weight > 0, weight), offset),
         loss=loss.replace(is_barrier=searching),
-        penalty=penalty.replace(l2=l2, l1=l1, smooth=smooth),
+        penalty=penalty.replace(l2=l2, l1=l1),
     )
 
 

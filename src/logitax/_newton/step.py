@@ -118,6 +118,9 @@ def step_by_products(
     if inquiry.kept is not None:
         hessian, kept = hessian.guided_by(inquiry.kept)
         inquiry = inquiry._replace(kept=kept)
+    hessian = hessian.kept_convex()
+    if gradient is not None and penalty.smooth:
+        gradient += penalty.smooth_gradient(theta)
     gradient = (
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )

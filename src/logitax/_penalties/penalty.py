@@ -111,6 +111,9 @@ class Penalty(Module):
         """That Hessian's diagonal, roughly."""
         return sum((term.stiffness(theta) for term in self.smooth), self.l2)
 
+    def diagonal_part(self) -> "Penalty":
+        return self.replace(smooth=tuple(term for term in self.smooth if term.is_diagonal))
+
     def blur(self, theta: Theta) -> Any:
         """A diagonal that bounds the rounding of that Hessian in a singular term's null space.
 

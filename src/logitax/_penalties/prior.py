@@ -20,7 +20,7 @@ from .._core.labels import Labelled, labels_of
 from .._core.transforms import numpy_promotion
 from .quadratic import is_definite, is_semi_definite
 from .root import root_of
-from .term import Scalar, SmoothTerm, Theta
+from .term import Scalar, SmoothTerm, Theta, not_negative
 
 
 class Prior(Labelled):
@@ -150,7 +150,7 @@ class PriorTerm(SmoothTerm):
 
     def value(self, theta: Theta) -> Scalar:
         u = self._into_basis(theta - self.mean)
-        return self.strength * (u * self._weighed(u)).sum() / 2
+        return self.strength * not_negative((u * self._weighed(u)).sum()) / 2
 
     def gradient(self, theta: Theta) -> Theta:
         force = self._weighed(self._into_basis(theta - self.mean))

@@ -115,7 +115,8 @@ class Term(SmoothTerm):
         return jnp.pad(jnp.broadcast_to(confined, len(self.scale)), (0, p - len(self.scale)))
 
     def value(self, theta: Theta) -> Scalar:
-        return self._value(self._weights(theta))
+        value = self._value(self._weights(theta))
+        return not_negative(value) if self.is_quadratic else value
 
     def gradient(self, theta: Theta) -> Theta:
         return pad_last(jax.grad(self._value)(self._weights(theta)) / self.scale, theta.shape[-1])
@@ -191,3 +192,8 @@ class Term(SmoothTerm):
         slack, rise = (jnp.abs(least) + jnp.abs(most)) / 20 + rounding, values[1] - values[0]
         disagrees = jnp.isfinite(rise) & ((rise < least - slack) | (rise > most + slack))
         return jnp.isfinite(points).all() & ~jnp.isnan(values).any() & ~disagrees
+
+
+def not_negative(square: Scalar) -> Scalar:
+    """A singular form can round below zero, and without bound. Its derivatives are kept."""
+    return square - lax.stop_gradient(jnp.minimum(square, 0))

@@ -176,16 +176,17 @@ def whitening_basis(
         rows = rows.reshape(-1, *theta.shape).astype(theta.dtype)
         return reflect(jnp.where(is_pinned, 0, rows)), reflect(jnp.where(is_shift, 0, rows))
 
-    def whitened(span: Callable[[Array], Pair], like: Array, sizes: Array | None = None) -> Basis:
+    def whitened(span: Callable[[Array], Pair], like: Array, **known: Any) -> Basis:
         def hessian_in(basis: Array) -> Array:
             return jnp.add(*hessian_parts(*fixed, *span(basis.T), problem))
 
-        found = whiten(hessian_in, like, sizes)
+        found = whiten(hessian_in, like, **known)
         flat = span(found.flat.T)[0]
         return Basis(*span(found.unit.T), ~found.is_flat, flat, found.log_volume, found.rotation)
 
     if eliminated is None:
-        return whitened(directions, fixed[1].ravel())
+        blur = fixed[0].penalty.blur(fixed[1])
+        return whitened(directions, fixed[1].ravel(), blur=None if blur is None else blur.ravel())
 
     k, p = theta.size // theta.shape[-1], theta.shape[-1]
     is_level = np.isin(np.arange(p), eliminated.columns)
@@ -202,7 +203,9 @@ def whitening_basis(
     start = vary_like(directions(others == jnp.arange(k * p, dtype=jnp.int32)), fixed)
     pair, (diagonal, _) = lax.scan(make_conjugate, start, length=2)
     sizes = jnp.where(diagonal > 0, jnp.sqrt(diagonal), 1)
-    basis = whitened(lambda rows: (combine(rows, pair[0]), combine(rows, pair[1])), sizes, sizes)
+    basis = whitened(
+        lambda rows: (combine(rows, pair[0]), combine(rows, pair[1])), sizes, sizes=sizes
+    )
     vectors, contrasts = levels.conjugate(basis[:2], images(*basis[:2]))  # For the derivatives.
     log_volume = basis.log_volume + levels.log_volume
     return Basis(vectors, contrasts, basis.is_used, basis.flat, log_volume, levels=levels)
