@@ -86,7 +86,7 @@ MISTAKES = [
     (dict(y=y * 2), "label 2 .*`n_classes`"),
     (dict(y=replaced(y, 7, np.nan)), "NaN at row 7"),
     (dict(X=replaced(X, (4, 2), 1e39)), "too large .* row 4, column 2"),
-    (dict(X=pd.DataFrame(X).assign(town="x")), "Column 'town' of `X`"),
+    (dict(X=pd.DataFrame(X).assign(town="x").rename(columns={"town": 9})), "Column 9 of `X`"),
     (dict(X=pd.DataFrame(X).assign(day=pd.Timestamp(0))), "Column 'day' of `X`"),
     (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan), dtype="Int64")), "NaN at row 5, column 1"),
     (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan)).add_prefix("age")), r"column 1 \('age1'\)"),

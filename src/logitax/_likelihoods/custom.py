@@ -204,7 +204,8 @@ class Custom(Likelihood):
 
 def _only(sound: Bool[Array, " rows"], rows: Any) -> Any:
     """A `sound` row stands in for the others, whose derivatives would be zero times infinity."""
-    return jax.tree.map(lambda x: jnp.where(sound, x, x[..., sound.argmax(), None]), rows)
+    first = sound.argmax(keepdims=True)
+    return jax.tree.map(lambda x: jnp.where(sound, x, jnp.take(x, first, -1)), rows)
 
 
 def _finite(x: Array) -> Array:
