@@ -151,13 +151,14 @@ class Encoder:
 
     def _encode(self, frame: Any, known: dict[str, np.ndarray]) -> "Table":
         """`known` has the codes of the factors that were read already."""
+        frame = _by_text(frame)
         numeric = [name for name in self.columns if name not in self.levels]
         numbers: Any = (
             read_table(_select(frame, numeric), "X") if numeric else np.empty((len(frame), 0))
         )
         codes = np.empty((len(self.levels), len(frame)), np.int32)
         for j, name in enumerate(self.levels):
-            codes[j] = known[name] if name in known else self._recode(name, _column(frame, name))
+            codes[j] = known[name] if name in known else self._recode(name, frame[name])
         return Table(np.array(numbers), codes.T, self)
 
     def _recode(self, name: str, column: Any) -> np.ndarray:
@@ -280,12 +281,13 @@ def _learn(
     """The encoder, and the codes that it found. The first `whole` factors keep every level."""
     columns, levels, codes = column_names(frame) or (), {}, {}
     _find(frame, columns)
+    frame = _by_text(frame)
     # To take a column out of pandas costs as much as to read 10,000 rows.
     dtypes = frame.dtypes if is_pandas(frame) else [None] * len(columns)
     for name, dtype in zip(columns, dtypes, strict=True):
         if name not in categorical and isinstance(dtype, np.dtype) and dtype.kind != "O":
             continue
-        column = _column(frame, name)
+        column = frame[name]
         if kind := "categories" if name in categorical else kind_of(column):
             levels[name], codes[name] = factorise(column, name)
             if kind == "text":
@@ -298,13 +300,10 @@ def _select(frame: Any, names: list[str]) -> Any:
     return _by_text(frame)[names] if is_pandas(frame) else frame.select(names)
 
 
-def _column(frame: Any, name: str) -> Any:
-    return (_by_text(frame) if is_pandas(frame) else frame)[name]
-
-
 def _by_text(frame: Any) -> Any:
-    """A pandas frame under its `column_names`."""
-    return frame if frame.columns.inferred_type == "string" else frame.rename(columns=str)
+    """The frame under its `column_names`. Only pandas has other labels."""
+    is_mixed = is_pandas(frame) and frame.columns.inferred_type != "string"
+    return frame.rename(columns=str) if is_mixed else frame
 
 
 def _find(frame: Any, names: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import is_missing
+from .._core.labels import is_pandas
 
 _MANY_LEVELS = 20  # With more, and under two rows for each, a column is likely names or notes.
 _NUMBER = re.compile(r"[-+($€£]{0,2} ?[.,]?\d[\d.,' ]*(e[-+]?\d+)? ?[%)$€£]?", re.IGNORECASE)
@@ -91,13 +92,13 @@ def _distinct(column: Any) -> tuple[list[Any], np.ndarray, bool]:
 
     if not len(column):
         return [], np.zeros(0, np.int32), False
-    if hasattr(column, "iloc") and "dictionary" not in str(column.dtype):
+    if is_pandas(column) and "dictionary" not in str(column.dtype):
         # narwhals has no way to the codes that pandas already holds.
         if hasattr(column.array, "categories"):
             return column.array.categories.tolist(), column.array.codes, True
         codes, values = column.factorize()
         return values.tolist(), codes, False
-    if hasattr(column, "iloc") or hasattr(column, "to_pylist"):
+    if is_pandas(column) or hasattr(column, "to_pylist"):
         return _distinct_in_arrow(column)
     series = _as_series(column)
     is_ordered = isinstance(dtype := series.dtype, nw.Enum)
@@ -110,7 +111,7 @@ def _distinct(column: Any) -> tuple[list[Any], np.ndarray, bool]:
 
 def _distinct_in_arrow(column: Any) -> tuple[list[Any], np.ndarray, bool]:
     arrow = sys.modules["pyarrow"]
-    column = arrow.array(column) if hasattr(column, "iloc") else column
+    column = arrow.array(column) if is_pandas(column) else column
     chunks = arrow.chunked_array(column if hasattr(column, "chunks") else [column])
     coded = chunks.dictionary_encode().combine_chunks()
     codes = coded.indices.cast(arrow.int32()).fill_null(-1).to_numpy()

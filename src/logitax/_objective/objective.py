@@ -104,13 +104,14 @@ class Objective(Module):
         """Whether no penalty at all tells one shift of a softmax's biases from another."""
         if not (self.has_free_bias and self.loss.by_class and self.penalty.reaches_bias):
             return self.has_free_bias
-        return self._lacks_stiffness[-1]
-
-    @property
-    def _lacks_stiffness(self) -> Bool[Array, " p"]:
-        """A softmax's columns in which the penalty has no curvature at zero, for any class."""
         zeros = jnp.zeros((*self.loss.by_class, len(self.is_free_bias)), self.rows.weight.dtype)
-        return (lax.stop_gradient(self.penalty).stiffness(zeros) + zeros == 0).all(0)
+        return self.idle_shifts(zeros)[-1]
+
+    def idle_shifts(self, theta: Theta) -> Bool[Array, " p"]:
+        """The columns in which no smooth penalty tells one shift of all classes from another."""
+        penalty, theta = lax.stop_gradient((self.penalty, theta))
+        stiffness = jnp.broadcast_to(penalty.stiffness(theta), theta.shape)
+        return (stiffness == 0).reshape(-1, theta.shape[-1]).all(0)
 
     @property
     def is_standard_but_for_priors(self) -> bool:
@@ -196,7 +197,7 @@ class Objective(Module):
             return balanced
         is_idle = self.is_free_bias & self.has_idle_bias
         if penalty.proximal is None and all(term.is_quadratic for term in penalty.smooth):
-            is_idle = self._lacks_stiffness
+            is_idle = self.idle_shifts(jnp.zeros_like(change))
         return jnp.where(is_idle, balanced, change)
 
     def best_shift(self, theta: Theta) -> Theta:

@@ -280,7 +280,8 @@ def _add_scores(
     total: Array, lambdas: Array, fits: FitResult, scores: Array, scored: Array
 ) -> tuple[Array, Any]:
     """The new total, and this fold's fit at the penalty that was best before it."""
-    best_so_far = jax.tree.map(lambda stack: stack[_best(total, lambdas)], fits)
+    best = _best(total, lambdas)
+    best_so_far = jax.tree.map(lambda stack: stack[best], fits)
     sound = scored & jnp.isfinite(scores)
     return total + jnp.where(sound, lax.stop_gradient(scores), jnp.inf), best_so_far
 

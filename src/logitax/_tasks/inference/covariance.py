@@ -25,7 +25,6 @@ from .factor import Factor, is_reliable
 from .fitted import Fitted, Verdict, ask, matmul, read_fit, report
 from .information import (
     Information,
-    idle_shifts,
     in_the_limit,
     invert,
     is_void,
@@ -236,7 +235,7 @@ def _estimate(fitted: Fitted, method: _Method, rank: Array) -> Inference:
     fixed = lax.stop_gradient(objective)
     is_constant = (survey.variances == 0) & ~fixed.is_free_bias
     is_constant &= (survey.means != 0) | (fixed.design.frame.center != 0)
-    penalised = ~idle_shifts(fixed, lax.stop_gradient(theta))
+    penalised = ~objective.idle_shifts(theta)
     loss = fitted.objective().mean_loss(theta)
     estimate = reporter(objective, theta, method.reference)(given := pack(fitted.model))
     if method.reference is None:  # A class with no rows keeps the bias that rules it out.

@@ -18,7 +18,7 @@ from ..._core.transforms import Static, is_traced
 from ..._core.whitening import inverse_near, log_det_near, whiten
 from ..._objective import Objective
 from .fitted import Fitted, Verdict, ask, combine, matmul, read_bayesian_fit, report
-from .information import gram, idle_shifts, information_of, report_unidentified
+from .information import gram, information_of, report_unidentified
 from .levels import factor_to_eliminate
 
 Scalar = Float[Array, ""]
@@ -67,7 +67,7 @@ def _evidence(fitted: Fitted, span: Static) -> tuple[Scalar, Verdict, Array, Arr
     k, total = math.prod(theta.shape[:-1]), problem.total_weight()
     # A flat prior leaves out the shift of all classes, and any class that is always masked.
     contrasts = objective.loss.without_absent(jnp.ones(k, jnp.int32)).sum() - (k > 1)
-    dimensions = jnp.where(idle_shifts(*lax.stop_gradient((objective, theta))), contrasts, k)
+    dimensions = jnp.where(objective.idle_shifts(theta), contrasts, k)
     in_users_units = 2 * (dimensions * jnp.log(objective.design.frame.scale)).sum()
     prior = _diagonal_prior if all(term.is_diagonal for term in problem.terms) else _general_prior
     distance, log_det, count, is_proper = prior(fitted, objective)

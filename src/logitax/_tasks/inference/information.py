@@ -170,7 +170,7 @@ def whitening_basis(
 ) -> Basis:
     fixed = lax.stop_gradient((objective, theta))
     reflect, is_shift = _separate_the_shift(*fixed)
-    is_pinned = is_shift & idle_shifts(*fixed)  # By the convention of a zero mean.
+    is_pinned = is_shift & objective.idle_shifts(theta)  # By the convention of a zero mean.
 
     def directions(rows: Array) -> Pair:
         rows = rows.reshape(-1, *theta.shape).astype(theta.dtype)
@@ -211,12 +211,6 @@ def whitening_basis(
     return Basis(vectors, contrasts, basis.is_used, basis.flat, log_volume, levels=levels)
 
 
-def idle_shifts(objective: Objective, theta: Theta) -> Bool[Array, " p"]:
-    """The columns in which no penalty tells one shift of all classes from another."""
-    stiffness = jnp.broadcast_to(objective.penalty.stiffness(theta), theta.shape)
-    return (stiffness == 0).reshape(-1, theta.shape[-1]).all(0)
-
-
 def reporter(objective: Objective, theta: Theta, reference: int | None) -> Callable[[Array], Array]:
     """Softmax coefficients against a class, or else with a zero mean where nothing fixes that."""
     objective, theta = lax.stop_gradient((objective, theta))
@@ -225,7 +219,7 @@ def reporter(objective: Objective, theta: Theta, reference: int | None) -> Calla
         if reference is not None:
             return jnp.delete(coefficients - coefficients[reference], reference, 0)
         balanced = objective.loss.balance(coefficients)
-        return jnp.where(idle_shifts(objective, theta), balanced, coefficients)
+        return jnp.where(objective.idle_shifts(theta), balanced, coefficients)
 
     return report
 
