@@ -39,7 +39,8 @@ def internals():
 @pytest.fixture(autouse=True, scope="module")
 def compiler(request):
     """Compiling is most of the suite's time. Modules about accuracy set OPTIMISED = True."""
-    plain = not getattr(request.module, "OPTIMISED", False)
+    # Without optimisation, XLA makes kernels for a GPU that read out of bounds.
+    plain = not getattr(request.module, "OPTIMISED", False) and jax.default_backend() == "cpu"
     # JAX's caches do not know of this setting. And too many executables exhaust the memory maps.
     crowded = len(jax.extend.backend.get_backend().live_executables()) > 300
     if crowded or plain != jax.config.read("jax_disable_most_optimizations"):

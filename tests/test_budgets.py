@@ -19,6 +19,7 @@ def kernels():
     """In a process of its own, with the compiler settings that users get."""
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # It acts after the fusing.
+    environment["JAX_PLATFORMS"] = "cpu"  # The budgets are of a CPU's kernels.
     command = [sys.executable, SCRIPT, *BUDGETS, *UNMET]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     return {name: int(count) for name, count, *_ in map(str.split, lines)}

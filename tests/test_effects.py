@@ -12,6 +12,7 @@ from scipy.special import expit, softmax
 from support import assert_close, fit_quietly, synthetic, thorough
 
 import logitax as lgx
+from logitax._tasks.inference.fitted import matmul
 
 OPTIMISED = True
 
@@ -196,6 +197,26 @@ def test_a_class_that_is_always_masked_changes_no_answer(l2):
     assert_close(found, ask(y, 4, None)[0], 1e-3)
     with pytest.raises(ValueError, match="class has no rows"):
         lgx.wald_test(model, table, "age")
+
+
+@pytest.mark.slow
+def test_rounding_in_every_eigenvector_hides_no_error(monkeypatch, request):
+    """A GPU's eigenvectors have it, where LAPACK's have exact zeros."""
+
+    def eigh(matrix):
+        turn = np.linalg.qr(np.random.default_rng(0).normal(size=matrix.shape))[0].astype("f4")
+        values, vectors = jnp.linalg.eigh(matmul(turn.T, matrix, turn))
+        return values, matmul(turn, vectors)
+
+    frame, y = (each[4:2400:8] for each in votes())
+    objective = dict(l2=1e-3, offset=np.tile([-np.inf, 0, 0, 0, 0], (300, 1)))
+    model = lgx.fit(frame, y + 1, n_classes=5, **objective).model
+    expected = lgx.summary(model, frame, y + 1, **objective).standard_error[1:]
+    monkeypatch.setattr("logitax._core.whitening.eigh", eigh)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    found = lgx.summary(model, frame, y + 1, **objective).standard_error[1:]
+    np.testing.assert_allclose(found, expected, 1e-3, equal_nan=False)
 
 
 @pytest.mark.slow

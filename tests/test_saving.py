@@ -62,7 +62,7 @@ def test_saved_results_open():
     exported = jax.export.deserialize(
         bytearray((SAVED / "0.2.0" / "summary.jaxexport").read_bytes())
     )
-    assert str(exported.call(jax.tree.map(jnp.asarray, table))) == str(table)
+    assert str(exported.call(jax.device_put(table, jax.devices("cpu")[0]))) == str(table)
 
 
 def test_files_of_format_3_open():

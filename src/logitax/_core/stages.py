@@ -34,7 +34,14 @@ from .transforms import (
 
 P = ParamSpec("P")
 
-_MOST_FOR_QUICK = 2**18  # Numbers. With more, the slower code of the quick options begins to show.
+_QUICK_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_backend_optimization_level": 1},
+    # XLA would compile dozens of candidates for each product, and seldom beat cuBLAS with one.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
+if jax.__version_info__[:2] == (0, 10):  # Later versions have only the slower generator.
+    _QUICK_OPTIONS["cpu"]["xla_cpu_use_fusion_emitters"] = False
+_MOST_FOR_QUICK = 2**18  # Numbers. With more, the slower code of a CPU's quick options shows.
 # Each compiled stage keeps some hundred memory maps, and Linux aborts a process at 65,530.
 _MOST_COMPILED = 200
 _STAGES_IN_A_WHOLE = 4  # A whole program is about as large as this many.
@@ -42,7 +49,7 @@ _SENT_ONCE = 2**16  # Numbers. A smaller array costs less to send again than to 
 
 
 class _Staging(NamedTuple):
-    quick: bool  # Whether stages are compiled quickly.
+    hurried_for: str | None  # The platform whose quick options compile the stages.
     closures: bool  # Whether they may read traced values that are not among their arguments.
 
 
@@ -64,11 +71,9 @@ def run(program: Callable[..., T], *args: Any, staged: bool = True, closures: bo
     if staged and is_outside_any_trace(()) and not is_differentiated(leaves):
         leaves = [all_lanes(leaf) for leaf in leaves]
         if not is_traced(leaves) and _is_on_one_device(leaves):
-            # Disabling optimisations is quicker still.
-            quick = not (closures or jax.config.read("jax_disable_most_optimizations"))
-            quick &= sum(np.size(leaf) for leaf in leaves) <= _MOST_FOR_QUICK and _is_on_cpu(leaves)
+            staging = _Staging(None if closures else _platform_to_hurry(leaves), closures)
             # What passes between stages holds infinities and NaN that no result does.
-            with _in(_Staging(quick, closures)), jax.debug_nans(False), jax.debug_infs(False):
+            with _in(staging), jax.debug_nans(False), jax.debug_infs(False):
                 return program(*jax.tree.map(_send_if_large, args))
     return _whole(program)(*args)
 
@@ -81,8 +86,8 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
     """Make a function of positional pytrees a stage. Arrays that it passes on are not copied."""
     call: Any = function
 
-    def flat(quickly: bool, structure: Any, *leaves: Array) -> tuple[list[Array], Static]:
-        _compiled.append(jitted[quickly])
+    def flat(platform: str | None, structure: Any, *leaves: Array) -> tuple[list[Array], Static]:
+        _compiled.append(jitted[platform])
         with _in(None), numpy_promotion():
             outputs, layout = jax.tree.flatten(call(*structure.unflatten(leaves)))
         sources = {id(leaf): i for i, leaf in enumerate(leaves)}
@@ -91,8 +96,10 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
         return new, Static((layout, tuple(sources.get(id(x)) for x in outputs)))
 
     flat.__name__ = function.__name__
-    options = None, _quick_options()
-    jitted = [jax.jit(flat, static_argnums=(0, 1), compiler_options=each) for each in options]
+    jitted = {
+        platform: jax.jit(flat, static_argnums=(0, 1), compiler_options=options)
+        for platform, options in {None: None, **_QUICK_OPTIONS}.items()
+    }
 
     @functools.wraps(function)
     def dispatch(*args: Any) -> Any:
@@ -102,7 +109,7 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
         # A `vmap` that maps nothing of the stage's would still compile it again.
         is_known = not (staging.closures or is_traced(leaves))
         with eval_context() if is_known else contextlib.nullcontext():
-            new, static = jitted[staging.quick](staging.quick, structure, *leaves)
+            new, static = jitted[staging.hurried_for](staging.hurried_for, structure, *leaves)
         (layout, sources), new = static.value, iter(new)
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)
 
@@ -175,14 +182,11 @@ def _is_on_one_device(leaves: list[Any]) -> bool:
     )
 
 
-def _is_on_cpu(leaves: list[Any]) -> bool:
+def _platform_to_hurry(leaves: list[Any]) -> str | None:
     devices = [each for leaf in leaves if isinstance(leaf, jax.Array) for each in leaf.devices()]
-    return all(device.platform == "cpu" for device in devices or jax.devices())
-
-
-def _quick_options() -> dict[str, Any]:
-    """For where compiling takes a thousand times as long as running."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
-    if jax.__version_info__[:2] == (0, 10):  # Later versions have only the slower generator.
-        options["xla_cpu_use_fusion_emitters"] = False
-    return options
+    platforms = {device.platform for device in devices or jax.devices()}
+    if platforms != {"cpu"}:
+        return "gpu" if "gpu" in platforms else None
+    is_small = sum(np.size(leaf) for leaf in leaves) <= _MOST_FOR_QUICK
+    # Disabling optimisations is quicker still.
+    return "cpu" if is_small and not jax.config.read("jax_disable_most_optimizations") else None

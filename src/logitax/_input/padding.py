@@ -133,13 +133,13 @@ def trim_result(result: FitResult, problem: Problem, options: Options) -> FitRes
 
 
 def _may_pad(X: Features, *others: Any) -> bool:
-    def is_on_host(array: Any) -> bool:
-        """JAX's arrays count if they are in a CPU's memory and nobody placed them there."""
+    def is_at_hand(array: Any) -> bool:
+        """JAX's arrays count if nobody placed them, and they cost little to fetch."""
         if isinstance(array, np.ndarray) or is_traced(array):
             return not is_traced(array)
-        return not array.committed and array.device.platform == "cpu"
+        return not array.committed and (array.device.platform == "cpu" or array.size <= _SMALL)
 
-    if not all(map(is_on_host, jax.tree.leaves((X, others)))) or not is_outside_any_trace(()):
+    if not all(map(is_at_hand, jax.tree.leaves((X, others)))) or not is_outside_any_trace(()):
         return False
     size = X.size()
     return size.entries <= (_MOST_DENSE if size.has_gram else _MOST_SPARSE)

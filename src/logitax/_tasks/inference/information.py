@@ -23,6 +23,7 @@ from .fitted import Fitted, combine, in_batches, matmul
 from .levels import Images, Levels, Pair
 
 NEGLIGIBLE_PROBABILITY = 1e-6  # A fit leaves a separated pair far less than this.
+_LEAK = 100  # Roundings of its length, by which an eigenvector may be off.
 _MASK = -1e4  # An offset that leaves a class no probability in any dtype.
 
 
@@ -58,7 +59,7 @@ class Basis(NamedTuple):
         A flat vector is as long as `whiten` allows, and is off by eps times that.
         """
         limits = tolerances(self.flat.dtype)
-        leak = (100 * limits.eps) ** 2 / limits.eigenvalue_floor
+        leak = (_LEAK * limits.eps) ** 2 / limits.eigenvalue_floor
         return jnp.where(self.is_used, -leak, 1).astype(self.flat.dtype)
 
 
@@ -176,17 +177,22 @@ def whitening_basis(
         rows = rows.reshape(-1, *theta.shape).astype(theta.dtype)
         return reflect(jnp.where(is_pinned, 0, rows)), reflect(jnp.where(is_shift, 0, rows))
 
-    def whitened(span: Callable[[Array], Pair], like: Array, **known: Any) -> Basis:
+    def whitened(span: Callable[[Array], Pair], like: Array, among: Any, **known: Any) -> Basis:
         def hessian_in(basis: Array) -> Array:
             return jnp.add(*hessian_parts(*fixed, *span(basis.T), problem))
 
         found = whiten(hessian_in, like, **known)
-        flat = span(found.flat.T)[0]
+        # A weak penalty makes a shift so long that its rounding would pass for part of a flat one.
+        shares = jnp.abs(found.flat.T * found.sizes)
+        is_rounding = shares < _LEAK * tolerances(shares.dtype).eps * shares.max(1, keepdims=True)
+        is_rounding &= jnp.broadcast_to(is_shift, theta.shape).ravel()[among]
+        flat = span(jnp.where(is_rounding, 0, found.flat.T))[0]
         return Basis(*span(found.unit.T), ~found.is_flat, flat, found.log_volume, found.rotation)
 
     if eliminated is None:
         blur = fixed[0].penalty.blur(fixed[1])
-        return whitened(directions, fixed[1].ravel(), blur=None if blur is None else blur.ravel())
+        blur = None if blur is None else blur.ravel()
+        return whitened(directions, fixed[1].ravel(), ..., blur=blur)
 
     k, p = theta.size // theta.shape[-1], theta.shape[-1]
     is_level = np.isin(np.arange(p), eliminated.columns)
@@ -204,7 +210,10 @@ def whitening_basis(
     pair, (diagonal, _) = lax.scan(make_conjugate, start, length=2)
     sizes = jnp.where(diagonal > 0, jnp.sqrt(diagonal), 1)
     basis = whitened(
-        lambda rows: (combine(rows, pair[0]), combine(rows, pair[1])), sizes, sizes=sizes
+        lambda rows: (combine(rows, pair[0]), combine(rows, pair[1])),
+        sizes,
+        others[:, 0],
+        sizes=sizes,
     )
     vectors, contrasts = levels.conjugate(basis[:2], images(*basis[:2]))  # For the derivatives.
     log_volume = basis.log_volume + levels.log_volume
