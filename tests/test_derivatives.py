@@ -242,3 +242,11 @@ def test_a_stored_zero_and_a_row_of_no_weight_in_sparse_data(float64):
         return logits[sparse.indices[12, 0]]
 
     assert_has_the_slope_from_the_right(left_out)
+
+
+@pytest.mark.slow
+def test_a_plain_call_has_a_zero_derivative_in_its_start():
+    def loss(weights):
+        return lgx.fit(X, y, l2=0.1, init=lgx.LogisticRegression(weights, 0.0)).loss
+
+    assert not jax.grad(loss)(jnp.ones(X.shape[1])).any()

@@ -227,3 +227,26 @@ def test_a_softmax_from_statsmodels_is_reported_around_its_mean():
     table = lgx.summary(lgx.SoftmaxRegression(params[:, :2], params[:, 2]), A, y)
     assert_close(table.estimate, params - params.mean(0), 1e-6)
     assert_close(table.z, lgx.summary(lgx.fit(A, y, n_classes=4).model, A, y).z, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("k", "reference"), [(None, None), (3, None), (3, 1)])
+def test_the_summary_of_another_model_is_refused(k, reference):
+    table, labels = synthetic(k=k)
+    model, other = (lgx.fit(table, labels, n_classes=k, l2=l2).model for l2 in (0.0, 0.05))
+    summary = lgx.summary(model, table, labels, reference=reference)
+    assert lgx.wald_test(model, summary, 0).p_value < 0.05
+    for ask in lgx.marginal_effects, lgx.predict_interval:
+        with pytest.raises(ValueError, match="another model"):
+            ask(other, summary, table)
+
+
+@pytest.mark.slow
+def test_ambiguous_terms_are_refused():
+    model = lgx.fit(X, y).model
+    table = lgx.summary(model, X, y, feature_names=["bias", *"abcd"])
+    assert "a" in table and "e" not in table
+    with pytest.raises(ValueError, match="one contrast"):
+        lgx.wald_test(model, table, [0, 0, 1, -1, 0, 0])
+    with pytest.raises(ValueError, match="Pass a position"):
+        lgx.wald_test(model, table, "bias")

@@ -409,3 +409,63 @@ def test_what_a_laplacian_leaves_free_has_no_error():
         penalty = lgx.Quadratic(strength * D.T @ D)
         table = lgx.summary(lgx.fit(dummies, y, penalty=penalty).model, dummies, y, penalty=penalty)
         assert np.flatnonzero(np.isfinite(table.standard_error)).tolist() == [8]
+
+
+def separable_by_class(seed):
+    """A table, and whether each weight is in a random set of some size."""
+    rng = np.random.default_rng(seed)
+    table = np.c_[rng.normal(size=40), rng.random((40, 3)) < [0.3, 0.15, 0.1]]
+    labels = np.r_[0, 1, 2, rng.integers(0, 3, 37)]
+    for column in table.T[1:]:
+        if rng.random() < 0.3:
+            labels[3:][column[3:] > 0] = rng.integers(3)
+    return table, labels, lambda share: rng.random((3, 4)) < share
+
+
+def runs_off(table, labels, cannot_fall, cannot_rise):
+    """By a linear program."""
+    one = np.eye(3)
+    margins = (one[labels, None] - one)[..., None] * np.c_[table, np.ones(40)][:, None, None]
+    margins = margins.reshape(120, 15)
+    limits = np.c_[cannot_fall - 1, [-1] * 3].ravel(), np.c_[1 - cannot_rise, [1] * 3].ravel()
+    best = scipy.optimize.linprog(-margins.sum(0), -margins, np.zeros(120), bounds=np.c_[limits])
+    return best.fun < -1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bounds", "l1", "l2"])
+def test_separation_is_judged_by_the_directions_that_each_weight_has_left(kind):
+    verdicts = []
+    for seed in range(100):
+        table, labels, some = separable_by_class(seed)
+        if kind == "bounds":
+            floored, capped = some(0.7), some(0.5)
+            limits = np.where(floored, 0, -np.inf), np.where(capped, 1, np.inf)
+            options = dict(penalty=lgx.Bounds(*limits))
+        else:
+            floored = capped = some(0.7)
+            options = {kind: 0.01 * floored}
+        truth = "SEPARATED" if runs_off(table, labels, floored, capped) else "CONVERGED"
+        status = lgx.Status(int(fit_quietly(table, labels, n_classes=3, **options).status)).name
+        assert status in (truth, "STALLED")
+        verdicts.append(status)
+    assert verdicts.count("STALLED") <= 5
+    assert min(verdicts.count("SEPARATED"), verdicts.count("CONVERGED")) >= 10
+
+
+@pytest.mark.slow
+def test_a_penalty_with_a_constraint_is_in_the_loss_however_its_bound_rounds():
+    class FlooredLasso(lgx.ProximalPenalty):
+        floor: float
+
+        def value(self, weights):
+            return jnp.where((weights >= self.floor).all(), 0.05 * weights.sum(), jnp.inf)
+
+        def prox(self, weights, step):
+            return jnp.maximum(weights - 0.05 * step, self.floor)
+
+    for seed in range(40):
+        table, labels = synthetic(seed=seed)
+        fit = lgx.fit(table, labels, penalty=FlooredLasso(0.1 + seed / 200), standardize=True)
+        penalty = 0.05 * np.asarray(fit.model.weights) @ table.std(0)
+        assert_close(fit.loss, reference.objective(fit.model, table, labels, 0) + penalty, 1e-5)

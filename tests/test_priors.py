@@ -137,3 +137,14 @@ def test_rounding_turns_no_basis_so_a_checkpoint_keeps_the_gradient():
 
     slope = jax.jit(jax.grad(remembered), static_argnums=1)(0.5, jax.checkpoint(learn))
     assert_close(slope, (remembered(0.51, learn) - remembered(0.49, learn)) / 0.02, 1e-2)
+
+
+@pytest.mark.slow
+def test_a_softmax_with_a_prior_on_the_bias_alone_and_a_column_far_from_zero():
+    table, labels = synthetic(k=3)
+    table, precision = table + np.eye(5)[1] * 100, np.eye(6)[-1] / 10
+    fits = (
+        lgx.fit(table, labels, n_classes=3, penalty=lgx.Prior(each))
+        for each in (precision, np.diag(precision))
+    )
+    assert_close(*(fit.loss for fit in fits), 1e-6)

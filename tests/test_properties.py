@@ -148,5 +148,5 @@ def test_one_separated_level_among_hundreds():
 def test_the_warning_names_the_columns_that_separate():
     X, y = synthetic()
     frame = pd.DataFrame(X, columns=list("abcde")).assign(rare=(np.arange(200) < 20) & (y == 1))
-    with pytest.warns(lgx.ConvergenceWarning, match=r"column 5 \('rare'\)\.$"):
+    with pytest.warns(lgx.ConvergenceWarning, match=r"column 'rare'\.$"):
         lgx.fit(frame, y)

@@ -164,3 +164,11 @@ def test_a_scorer_takes_a_fold_that_lacks_a_class_and_must_take_weights():
     unweighted = dict(scoring=lambda estimator, X, y: estimator.score(X, y))
     with pytest.raises(TypeError, match="must take a `sample_weight`"):
         LogisticClassifierCV([0.1], class_weight={0: 1, 1: 2}, **unweighted).fit(X, y)
+
+
+def test_text_in_an_array_and_several_scorers_are_explained():
+    rows, labels = np.array([[0.5, "a"], [1.5, "b"]] * 5, object), [0, 1] * 5
+    with pytest.raises(ValueError, match="set_output"):
+        LogisticClassifier().fit(rows, labels)
+    with pytest.raises(ValueError, match="one scorer"):
+        LogisticClassifierCV(scoring=["f1", "accuracy"]).fit(rows[:, :1], labels)

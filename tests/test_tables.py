@@ -100,7 +100,7 @@ def test_what_only_some_libraries_have():
     ):
         with pytest.raises(ValueError, match="'b' of `X` holds categories"):
             lgx.predict(lgx.LogisticRegression.zeros(1), table)
-    with pytest.raises(ValueError, match=r"NaN at row 0, column 1 \('b'\)"):
+    with pytest.raises(ValueError, match="NaN at row 0, column 'b'"):
         lgx.fit(pd.DataFrame(COLUMNS | dict(b=[pd.NA, *X[1:, 0]])), y)
 
 

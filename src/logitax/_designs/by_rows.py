@@ -30,6 +30,10 @@ class ByRows(Features):
         """All its rows, in the solver's coordinates."""
 
     @property
+    def row_width(self) -> int:
+        return max(self.size().entries // self.shape[0], 1)
+
+    @property
     def least_block(self) -> int:
         """With fewer rows, adding up a block's sums would cost more than finding them."""
         return 256
@@ -74,7 +78,7 @@ class Blocked(Design):
 
     def __init__(self, X: ByRows, frame: Frame, axis_name: AxisName, layout: Layout):
         self.X, self.frame, self.axis_name = jax.tree.map(jnp.asarray, X), frame, axis_name
-        self.shards, self.width = X.count_shards(), max(X.size().entries // X.shape[0], 1)
+        self.shards, self.width = X.count_shards(), X.row_width
         self.stride, self.only_block, self.sample = layout.stride, None, None
         rows = X.shape[0] // self.shards
         fits = rows <= max(MOST_ROWS_IN_A_SUM, X.least_block) and not layout.stride
@@ -102,7 +106,7 @@ class Blocked(Design):
             spaced = (
                 None if sample is None or sampled is None else Sample(sample, self.stride, sampled)
             )
-            return by_blocks(prepare_and_visit, X, rows, spaced, self.width, X.least_block)
+            return by_blocks(prepare_and_visit, X, rows, spaced, self.width)
 
         if self.only_block is None:
             sums, per_row = self._each_shard(in_blocks, self._sharded(), rows, self.sample)

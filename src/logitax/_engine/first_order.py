@@ -113,7 +113,7 @@ def _explaining_failure() -> Iterator[None]:
                 "callable. Pass a function that returns it: `lambda _: LogisticRegression(...)`."
             ) from error
         raise TypeError(
-            "This optax `solver` needs more than the model, its loss and its gradient, as "
-            "`lookahead` and `sam` do. Pass the optimiser that it wraps, or "
-            f"write your own loop over `jax.grad(logitax.loss)`. It raised: {error}"
+            f"The optax `solver` raised: {error}\nIf it needs more than the model, its loss and "
+            "its gradient, as `lookahead` and `sam` do, pass the optimiser that it wraps, or "
+            "write your own loop over `jax.grad(logitax.loss)`."
         ) from error

@@ -98,7 +98,8 @@ class Default(LBFGS):
         Nor does its preconditioner know the correlations of a posterior.
         """
         penalty, form = objective.penalty, objective.form
-        has_posterior = form.matrix and penalty.reaches_bias and not penalty.is_diagonal
+        priors = (term for term in penalty.smooth if term.reaches_bias)
+        has_posterior = form.matrix and not all(term.is_diagonal for term in priors)
         return penalty.is_smooth and penalty.is_convex and not (form.row_span or has_posterior)
 
     def is_stuck(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from .._core.results import REMEDIES, ConvergenceWarning, Status, describe_failures
+from .._core.transforms import is_traced
 from .._core.warn import warn
 from .._engine import HeldOut
 from .._objective import OWN_LOSS
@@ -54,7 +55,8 @@ def raise_if_invalid(call: Call, status: Any) -> None:
         message = _explain(call)
         if message or invalid.all():
             raise ValueError(message or describe_failures(status))
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(call.init)):
+    known = (leaf for leaf in jax.tree.leaves(call.init) if not is_traced(leaf))
+    if not all(np.isfinite(leaf).all() for leaf in known):
         raise ValueError(
             "`init` holds NaN or infinity. Leave it out, or start from a fit that succeeded."
         )

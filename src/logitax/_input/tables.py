@@ -57,7 +57,8 @@ def listed(names: Any) -> str:
 
 
 def describe_column(position: Any, names: Names) -> str:
-    return f"{position}" if names is None else f"{position} ({str(names[int(position)])!r})"
+    """By its name if it has one: beside factors, a weight's position is not the frame's."""
+    return f"{position}" if names is None else repr(str(names[int(position)]))
 
 
 def read_table(

@@ -108,7 +108,9 @@ def examine(
 
     theta, growing = point.theta, None
     if searching is not None:
-        growing = growing_part(loss.balance(step.direction), theta, survey)
+        growing = growing_part(objective.balance(step.direction), theta, survey)
+        for term in stated.smooth:
+            growing = term.flat_part(growing)
     effect = _effect_on_rows(objective, theta, step, growing, sampled)
     # For the search any positive multipliers will do, however their margins round.
     blurred = effect.blurred if searching is None else jnp.where(searching, 0, effect.blurred)

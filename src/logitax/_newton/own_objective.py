@@ -6,7 +6,6 @@ own loss or penalty" in docs/mathematics.md.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -16,7 +15,7 @@ from .._core.control import first_of, while_loop
 from .._core.tolerances import tolerances
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Penalty, Theta
+from .._penalties import Penalty, Recession, Theta
 from .examine import examine
 from .face import Face
 from .hessian import hessian_at
@@ -25,11 +24,8 @@ from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_
 from .step import Inquiry
 
 _FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
-_MOST_PROBED = 4096  # Coefficients, each of which takes four projections.
 _UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 _AHEAD = 1024  # Steps along a direction, after which a penalty that stops it has risen.
-_PROBE = 2**16  # How far out a constraint is probed, beside the coefficients; and four times that.
-_LEVELLED = 1.1  # A projection that grows by less between those two has met a bound.
 
 
 def is_local_minimum(
@@ -67,7 +63,8 @@ def decide_existence(
 ) -> tuple[Int[Array, ""], Theta]:
     """Search the data as ever. A direction that turns up must then be one that nothing stops.
 
-    If something does, a last Newton step that was `feasible` shows the optimum attained.
+    If something does that the search could not know of, a last Newton step that was `feasible`
+    shows the optimum attained.
     """
     plain, theta, penalty = _as_log_loss(objective, point), point.theta, objective.penalty
 
@@ -102,6 +99,8 @@ def decide_existence(
     # Under a constraint, the fit's own way out may be open where the search's is not.
     verdicts, directions = lax.map(runs_off, jnp.stack([inquiry.witness, theta]))
     separates = found == Existence.SEPARATED.value
+    is_known = objective.loss.is_log_loss and all(term.is_quadratic for term in penalty.smooth)
+    feasible &= not (is_known and (penalty.proximal is None or penalty.proximal.is_diagonal))
     # Along the null space of a matrix, its rounding would hide a fading pair from Newton's step.
     if (blur := plain.penalty.blur(theta)) is not None:
         feasible &= ~(blur * inquiry.witness != 0).any()
@@ -114,40 +113,19 @@ def decide_existence(
     return existence, directions[verdicts.argmax()]
 
 
-def _is_bounded(objective: Objective, theta: Theta) -> Any:
-    """The columns whose coefficients a constraint keeps finite.
-
-    The projection of a point far along an axis moves off with it, unless no ray within the
-    constraint has a part along that axis.
-    """
-    if objective.penalty.proximal is None or theta.size > _MOST_PROBED:
-        return False
-    scale, places = objective.design.frame.scale, jnp.arange(theta.size).reshape(theta.shape)
-    largest = jnp.abs(theta / scale).max()
-    distances = jnp.array([1, 4, -1, -4], theta.dtype) * _PROBE * (1 + largest)
-
-    def is_bounded(place: Array) -> Array:
-        def reach(distance: Array) -> Array:
-            projected = objective.penalty.project(jnp.where(places == place, distance * scale, 0))
-            return jnp.abs(projected / scale).max()
-
-        near, far = jax.vmap(reach)(distances).reshape(2, 2).T
-        return (far <= _LEVELLED * near).all()
-
-    return lax.map(is_bounded, places.ravel()).reshape(-1, len(scale)).all(0)
-
-
 def _as_log_loss(objective: Objective, point: Point) -> Objective:
     """The ridge problem in which just those coefficients and logits can run off that can here."""
     loss: Any = objective.loss
-    is_held = objective.penalty.covers() | _is_bounded(objective, point.theta)
-    kept = tuple(term for term in objective.penalty.smooth if term.is_quadratic)
-    plain = objective.replace(penalty=Penalty(is_held.astype(point.theta.dtype), smooth=kept))
+    penalty, theta = objective.penalty, point.theta
+    kept = tuple(term for term in penalty.smooth if term.is_quadratic)
+    if penalty.proximal is not None:
+        kept += (Recession.of(penalty.proximal, theta, objective.design.frame.scale),)
+    plain = objective.replace(penalty=Penalty(penalty.covers().astype(theta.dtype), smooth=kept))
     if loss.is_log_loss:
         return plain
 
     def relabel(block: Block, rows: Rows) -> tuple[tuple[()], Array]:
-        return (), loss.running_labels(rows.logits(block, point.theta), rows.y, point.size / 1000)
+        return (), loss.running_labels(rows.logits(block, theta), rows.y, point.size / 1000)
 
     labels = objective.design.scan(relabel, objective.rows)[1]
     return plain.replace(loss=loss.log_loss, rows=objective.rows._replace(y=labels))

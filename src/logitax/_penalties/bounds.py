@@ -22,6 +22,7 @@ class Bounds(ProximalPenalty, Labelled):
 
     lower: Any
     upper: Any
+    is_diagonal: ClassVar[bool] = True
     takes_step_per_weight: ClassVar[bool] = True
     composes_with_l1: ClassVar[bool] = True
 

@@ -13,6 +13,7 @@ from .interface import AbstractPenalty, ProximalPenalty, SmoothPenalty, Weights
 
 class _ByClass(AbstractPenalty):
     strengths: Any
+    is_diagonal: ClassVar[bool] = True
 
     def requirements(self) -> dict[str, Bool[ArrayLike, "..."]]:
         valid = (self.strengths >= 0) & (self.strengths < jnp.inf)
@@ -24,7 +25,6 @@ class _ByClass(AbstractPenalty):
 
 class RidgeByClass(_ByClass, SmoothPenalty):
     label: ClassVar[str] = "an `l2` of shape (k, d)"
-    is_diagonal: ClassVar[bool] = True
     is_quadratic: ClassVar[bool] = True
 
     def value(self, weights: Weights) -> Float[Array, ""]:
@@ -36,6 +36,7 @@ class RidgeByClass(_ByClass, SmoothPenalty):
 
 class LassoByClass(_ByClass, ProximalPenalty):
     label: ClassVar[str] = "an `l1` of shape (k, d)"
+    is_finite: ClassVar[bool] = True
     takes_step_per_weight: ClassVar[bool] = True
 
     def value(self, weights: Weights) -> Float[Array, ""]:

@@ -120,7 +120,7 @@ class Penalty(Module):
         A graph Laplacian's curvature cancels there, to a number of either sign. It is None if no
         term links coefficients.
         """
-        linking = [term for term in self.smooth if term.is_convex and not term.is_diagonal]
+        linking = [term for term in self.smooth if term.is_convex and term.links]
         parts = [term.stiffness(theta) * ~term.covers(theta.shape[-1]) for term in linking]
         return _CURVATURE_ROUNDINGS * jnp.finfo(theta.dtype).eps * sum(parts) if parts else None
 
@@ -221,12 +221,7 @@ class Penalty(Module):
         )
 
     def _proximal_value(self, theta: Theta) -> Scalar | float:
-        """A point that `prox` gave may lie outside a constraint by rounding alone."""
-        if self.proximal is None:
-            return 0.0
-        value = self.proximal.value(theta)
-        shrunk = self.proximal.value(theta * (1 - 4 * jnp.finfo(theta.dtype).eps))
-        return jnp.where(value == jnp.inf, jnp.where(shrunk == jnp.inf, 0, shrunk), value)
+        return 0.0 if self.proximal is None else self.proximal.value_inside(theta)
 
 
 def _rescaled(strength: Float[Array, " p"], divisor: Float[Array, " p"]) -> Float[Array, " p"]:

@@ -40,6 +40,11 @@ class SmoothTerm(Module):
     is_diagonal: ClassVar[Any] = False
     reaches_bias: ClassVar[bool] = False
 
+    @property
+    def links(self) -> bool:
+        """Whether it links the solver's coefficients. Centring links each weight to the bias."""
+        return self.reaches_bias or not self.is_diagonal
+
     @abc.abstractmethod
     def value(self, theta: Theta) -> Scalar: ...
 
@@ -53,6 +58,10 @@ class SmoothTerm(Module):
     def stiffness(self, theta: Theta) -> Theta:
         """The diagonal of its Hessian. It only preconditions, so it may be rough."""
         return jnp.zeros_like(theta)
+
+    def flat_part(self, direction: Theta) -> Theta:
+        """`direction`, less the coefficients that alone would make it grow."""
+        return direction if self.links else jnp.where(self.stiffness(direction) > 0, 0, direction)
 
     def scatter(self, theta: Theta, noise: Theta) -> Theta:
         """White `noise`, turned into a vector whose covariance is its Hessian."""
@@ -145,6 +154,21 @@ class Term(SmoothTerm):
             step = step if self.penalty.takes_step_per_weight else step.max()
         weights = self._prox(self._weights(theta), step)
         return jnp.concatenate([weights * self.scale, theta[..., d:]], -1)
+
+    def value_inside(self, theta: Theta) -> Scalar:
+        """`value`, at a point that rounding may have left just outside a constraint."""
+        weights, nudge = self._weights(theta), 4 * jnp.finfo(theta.dtype).eps
+        value = self._value(weights)
+        if getattr(self.penalty, "is_finite", False):
+            return value
+        # Its projection meets any bound exactly. One on a sum or a norm may be missed either way.
+        nearest = lax.stop_gradient(self)._prox(
+            lax.stop_gradient(weights), jnp.asarray(_NO_STEP, theta.dtype)
+        )
+        nearest += weights - lax.stop_gradient(weights)
+        for factor in 1, 1 - nudge, 1 + nudge:
+            value = jnp.where(value == jnp.inf, self._value(factor * nearest), value)
+        return jnp.where(value == jnp.inf, 0, value)
 
     def requirements(self, like: Weights) -> Iterator[tuple[str, Bool[Array, ""]]]:
         """Each as a sentence, and whether it is met."""

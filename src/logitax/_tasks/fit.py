@@ -64,7 +64,7 @@ def fit(
         y: `(n,)` labels in [0, 1]. With `n_classes=k`, class indices or `(n, k)` probabilities.
         l2: `()`, `(d,)` or `(k, d)`. scikit-learn's `C` is `1 / (l2 * sum(sample_weight))`.
         l1: likewise; None selects the smooth problem.
-        sample_weight: `(n,)`, not negative. A zero removes its row, whatever the row holds.
+        sample_weight: `(n,)`, not negative. A zero removes its row, even one that holds NaN.
         offset: `(n,)` or `(n, k)`, added to the logits. For softmax, -inf masks a class.
         penalize_bias: whether `l2` and `l1`, which must then be scalars, cover the bias.
         use_bias: whether the model has a bias.

@@ -38,6 +38,9 @@ from .._input import (
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _VALIDATION: dict[str, Any] = dict(accept_sparse="csr", dtype=[np.float64, np.float32])
+_TEXT_NEEDS_A_FRAME = (
+    "Text is a factor only in a frame. In a pipeline, call `set_output(transform='pandas')`."
+)
 _OUR_NAMES = {
     "`max_steps`": "`epochs`",
     " or, for two classes, `firth=True`": "",
@@ -127,7 +130,12 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         if is_coded:
             return self._validate_coded(encoded, y, reset=reset)
         if (names := column_names(X)) is None:
-            return validate_data(self, expose_missing(X), y, reset=reset, **_VALIDATION)
+            try:
+                return validate_data(self, expose_missing(X), y, reset=reset, **_VALIDATION)
+            except ValueError as error:
+                if "convert string" not in str(error):
+                    raise
+                raise ValueError(f"`X` holds text ({error}). {_TEXT_NEEDS_A_FRAME}") from error
         validate_data(self, cast(Any, X), y, reset=reset, skip_check_array=True)
         X = read_table(X, "X", keep_sparse=True, lenient=True)
         if isinstance(X, Entries):

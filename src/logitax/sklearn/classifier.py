@@ -50,8 +50,8 @@ class LogisticClassifier(LinearClassifier):
         n_iter_: `(1,)`, or `(k,)` for "ovr".
         losses_: `(steps + 1,)`, the last fit's objective at the start and after each update.
             For "ovr", a row for each class, padded with NaN.
-        n_features_in_: `d`.
-        feature_names_in_: `(d,)`, if `X` was a table.
+        n_features_in_: the number of columns of `X`. With factors it need not be `d`.
+        feature_names_in_: their names, if `X` was a table.
     """
 
     def __init__(

@@ -99,6 +99,8 @@ class LogisticClassifierCV(LinearClassifier):
             raise ValueError(
                 f"`lmbd` must be a list of penalties or their number, not {self.lmbd}."
             )
+        if isinstance(self.scoring, list | tuple | set | dict):
+            raise ValueError("`scoring` must be one scorer, since it chooses one penalty.")
         check_indexes(dict(X=X, y=y, groups=groups))
         groups = None if groups is None else number_labels(groups, "groups")
         given, (X, classes, labels, weight) = X, self._read(X, y, sample_weight)

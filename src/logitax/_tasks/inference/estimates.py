@@ -61,8 +61,13 @@ class Estimates(eqx.Module):
     @abc.abstractmethod
     def _notes(self) -> list[str]: ...
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
     def __getitem__(self, index: Any) -> Any:
         """A name's entry in each field, as in `table["age"].p_value`; or lanes of a stack."""
+        if isinstance(index, list) and any(isinstance(each, str) for each in index):
+            raise TypeError("A table takes one name at a time. For more, use `to_frame().loc`.")
         if not isinstance(index, str):
             return pick_lanes(self, self.level.shape, index)
         if (count := self.names.count(index)) != 1:

@@ -17,6 +17,8 @@ from .summary import Summary
 
 Given = Factor | tuple[Any, Static]  # Or a matrix, and the precision that it has been held in.
 
+_SAME = 1e-3  # Of a coefficient, or of its error. Two fits of one problem agree that well.
+
 LOST_IN_ROUNDING = (
     "is lost in the rounding of `covariance`, since columns are nearly collinear or far from zero. "
     "Pass the model's `summary` in its place."
@@ -41,6 +43,11 @@ def read_covariance(covariance: Any, model: Model, dtype: Any, needs_levels: boo
         raise ValueError(
             "`covariance` is the Summary of a model of another shape, or a stack of them. Pass "
             "this model's, or pick one lane with `summary[i]`."
+        )
+    if not is_traced((model, covariance)) and _is_of_another(covariance, model):
+        raise ValueError(
+            "`covariance` is the Summary of another model: its estimates are not this one's "
+            "coefficients. Call `summary` on this model."
         )
     if needs_levels and factor.lacks_levels and not is_traced(factor):
         raise ValueError(
@@ -67,6 +74,20 @@ def weight_names(model: Model, covariance: Any, X: Any = None) -> tuple[str, ...
     if isinstance(covariance, Summary):
         return covariance.names[:d]
     return as_feature_names(names_of(model.encoder, X), d)
+
+
+def _is_of_another(table: Summary, model: Model) -> bool:
+    own, error = np.atleast_2d(model.weights), np.atleast_2d(table.standard_error)
+    own = own if model.bias is None else np.c_[own, np.ravel(model.bias)]
+    rounding, classes = _SAME * np.abs(own).max(0), list(table.classes) or [0]
+    reference = np.delete(own, classes, 0).sum(0)  # Zero if there is none.
+    with np.errstate(invalid="ignore"):
+        change = np.where(
+            np.isnan(error), np.nan, np.asarray(table.estimate) - (own[classes] - reference)
+        )
+    if len(classes) == len(own) > 1:  # A softmax's may have been shifted alike.
+        change = change - np.fmin.reduce(change, 0)
+    return bool((np.abs(change) > rounding + _SAME * error).any())
 
 
 def _read_matrix(matrix: Any, model: Model, dtype: Any) -> tuple[Array | np.ndarray, Static]:

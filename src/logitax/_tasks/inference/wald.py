@@ -92,6 +92,8 @@ def _find(terms: Any, names: tuple[str, ...]) -> list[int]:
     for term in terms:
         if isinstance(term, str):
             found = [j for j, name in enumerate(names) if name == term]
+            if len(found) > 1:
+                raise ValueError(f"The coefficients {found} are named {term!r}. Pass a position.")
             found = found or [j for j, name in enumerate(names) if name.startswith(f"{term}[")]
         elif np.asarray(term).dtype.kind in "iu":
             found = [int(term) % len(names)] * (-len(names) <= int(term) < len(names))
@@ -99,6 +101,11 @@ def _find(terms: Any, names: tuple[str, ...]) -> list[int]:
             raise TypeError(f"`terms` must hold names or positions, not {term!r}.")
         if not found:
             raise ValueError(f"The model has no coefficient {term!r}. It has {listed(names)}.")
+        if not isinstance(term, str) and found[0] in positions:
+            raise ValueError(
+                f"`terms` holds the position {term} twice. If it is one contrast, pass it as a "
+                "matrix of one row: `[contrast]`."
+            )
         positions.update(found)
     return sorted(positions)
 

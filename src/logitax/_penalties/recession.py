@@ -1,0 +1,64 @@
+"""The ways in which a proximal term lets each coefficient run off, for the search for separation.
+
+The directions that it does not stop are its *recession cone* (Rockafellar, 1970, section 8). From
+far away, and with a long enough step, its proximal map is the projection onto that cone. So the
+image of a far point on an axis moves off with it, unless no ray of the cone has a part that way.
+"""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from .term import Scalar, SmoothTerm, Term, Theta
+
+_MOST_PROBED = 4096  # Coefficients, each of which takes four proximal maps.
+_FAR = 2**16  # How far out a term is probed, beside the coefficients; and four times that.
+_LEVELLED = 1.1  # An image that grows by less between those two has stopped.
+_LONG = 2.0**70  # With this step, a slope of 1e-15 brings a point back from there.
+
+
+class Recession(SmoothTerm):
+    """Half the square of each coefficient whose sign is one in which it cannot run off."""
+
+    cannot_rise: Bool[Array, "*k p"]
+    cannot_fall: Bool[Array, "*k p"]
+    is_diagonal: ClassVar[bool] = True
+
+    @staticmethod
+    def of(term: Term, theta: Theta, scale: Array) -> "Recession":
+        """For a term whose coefficients are `scale` times the user's."""
+        distances = jnp.array([1, 4, -1, -4], theta.dtype) * _FAR * (1 + abs(theta / scale).max())
+
+        def probe(axes: Array) -> Array:
+            def reach(distance: Array) -> Array:
+                image = jnp.abs(term.prox(jnp.where(axes, distance * scale, 0), _LONG) / scale)
+                return image if term.is_diagonal else image.max()
+
+            images = jax.vmap(reach)(distances)
+            near, far = images[::2], images[1::2]
+            # A penalty that falls without end would carry both points equally far.
+            return (far <= _LEVELLED * near) & (far < distances[0])
+
+        if term.is_diagonal:
+            return Recession(*probe(jnp.ones(theta.shape, bool)))
+        if theta.size > _MOST_PROBED:
+            return Recession(*jnp.zeros((2, *theta.shape), bool))
+        places = jnp.arange(theta.size).reshape(theta.shape)
+        stops = lax.map(lambda place: probe(places == place), places.ravel())
+        return Recession(*stops.T.reshape(2, *theta.shape))
+
+    def value(self, theta: Theta) -> Scalar:
+        return (self.gradient(theta) * theta).sum() / 2
+
+    def gradient(self, theta: Theta) -> Theta:
+        return self.stiffness(theta) * theta
+
+    def stiffness(self, theta: Theta) -> Theta:
+        is_stopped = (self.cannot_rise & (theta >= 0)) | (self.cannot_fall & (theta <= 0))
+        return is_stopped.astype(theta.dtype)
+
+    def covers(self, p: int) -> Bool[Array, " p"]:
+        return (self.cannot_rise & self.cannot_fall).reshape(-1, p).all(0)
