@@ -454,6 +454,18 @@ def test_separation_is_judged_by_the_directions_that_each_weight_has_left(kind):
 
 
 @pytest.mark.slow
+def test_signs_that_many_weights_must_keep_may_stop_the_separation_or_not():
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        table, labels = rng.normal(size=(60, 18)), np.arange(60) % 3
+        is_positive = rng.random((3, 18)) < 0.6
+        signs = lgx.Bounds(np.where(is_positive, 0, -np.inf), np.where(is_positive, np.inf, 0))
+        assert lgx.fit(table, labels, n_classes=3, penalty=signs).converged
+        wide = fit_quietly(rng.normal(size=(12, 40)), labels[:12] == 0, penalty=lgx.Bounds(0.0))
+        assert wide.status == lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
 def test_a_penalty_with_a_constraint_is_in_the_loss_however_its_bound_rounds():
     class FlooredLasso(lgx.ProximalPenalty):
         floor: float

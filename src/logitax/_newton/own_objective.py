@@ -4,14 +4,14 @@ The loss need not be convex, and either may stop a direction that separates the 
 own loss or penalty" in docs/mathematics.md.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .._core.arrays import fixed_noise
-from .._core.control import first_of, while_loop
+from .._core.control import first_of, select, while_loop
 from .._core.tolerances import tolerances
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
@@ -20,7 +20,13 @@ from .examine import examine
 from .face import Face
 from .hessian import hessian_at
 from .linear import conjugate_gradients
-from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_and_lowered
+from .separation import (
+    MOST_SEARCH_STEPS,
+    Existence,
+    is_unpenalised,
+    largest_by_column,
+    raised_and_lowered,
+)
 from .step import Inquiry
 
 _FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
@@ -63,10 +69,53 @@ def decide_existence(
 ) -> tuple[Int[Array, ""], Theta]:
     """Search the data as ever. A direction that turns up must then be one that nothing stops.
 
-    If something does that the search could not know of, a last Newton step that was `feasible`
-    shows the optimum attained.
+    If a proximal term does, the search is repeated among the directions that it leaves open.
     """
     plain, theta, penalty = _as_log_loss(objective, point), point.theta, objective.penalty
+    if penalty.proximal is None:
+        found, runs_off, direction = _search(objective, plain, survey, point, enabled)
+    else:
+        stops = Recession.of(penalty.proximal, theta, objective.design.frame.scale)
+
+        def is_stopped(state: tuple[Array, _Found]) -> Array:
+            count, (found, runs_off, _) = state
+            return enabled & (count < 2) & (found == Existence.SEPARATED.value) & ~runs_off
+
+        def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
+            smooth = *plain.penalty.smooth, select(state[0] == 0, stops.on_both_sides(), stops)
+            held = plain.replace(penalty=plain.penalty.replace(smooth=smooth))
+            return state[0] + 1, _search(objective, held, survey, point, is_stopped(state))
+
+        start = jnp.int32(0), _Found(jnp.int32(Existence.SEPARATED.value), jnp.bool_(False), theta)
+        _, (found, runs_off, direction) = while_loop(is_stopped, search, start, enabled, plain)
+
+    # Where the search cannot know all that stops a direction, a `feasible` Newton step must do.
+    is_known = objective.loss.is_log_loss and all(term.is_quadratic for term in penalty.smooth)
+    feasible &= not (is_known and (penalty.proximal is None or penalty.proximal.is_diagonal))
+    # Along the null space of a matrix, its rounding would hide a fading pair from that step.
+    if (blur := plain.penalty.blur(theta)) is not None:
+        feasible &= ~(blur * direction != 0).any()
+    existence = first_of(
+        (found == Existence.ATTAINED.value, Existence.ATTAINED),
+        (runs_off, Existence.SEPARATED),
+        ((found == Existence.SEPARATED.value) & feasible, Existence.ATTAINED),
+        otherwise=Existence.UNKNOWN,
+    )
+    return existence, direction
+
+
+class _Found(NamedTuple):
+    """What holds of the `plain` objective, and whether the whole one `runs_off` in `direction`."""
+
+    existence: Int[Array, ""]
+    runs_off: Bool[Array, ""]
+    direction: Theta
+
+
+def _search(
+    objective: Objective, plain: Objective, survey: Survey, point: Point, enabled: Bool[Array, ""]
+) -> _Found:
+    theta, penalty = point.theta, objective.penalty
 
     def undecided(state: tuple[Array, Inquiry]) -> Array:
         existence, inquiry = state
@@ -94,23 +143,13 @@ def decide_existence(
         slack = tolerances(theta.dtype).cancellation * point.size
         is_free = ~(objective.evaluate(theta + direction).value > point.value + slack)
         is_free &= penalty.value(theta + _AHEAD * direction) <= penalty.value(theta) + slack
+        is_free &= (found == Existence.SEPARATED.value) | is_unpenalised(plain.penalty, direction)
         return is_free & (raised > 0) & (lowered == 0), direction
 
     # Under a constraint, the fit's own way out may be open where the search's is not.
     verdicts, directions = lax.map(runs_off, jnp.stack([inquiry.witness, theta]))
-    separates = found == Existence.SEPARATED.value
-    is_known = objective.loss.is_log_loss and all(term.is_quadratic for term in penalty.smooth)
-    feasible &= not (is_known and (penalty.proximal is None or penalty.proximal.is_diagonal))
-    # Along the null space of a matrix, its rounding would hide a fading pair from Newton's step.
-    if (blur := plain.penalty.blur(theta)) is not None:
-        feasible &= ~(blur * inquiry.witness != 0).any()
-    existence = first_of(
-        (separates & verdicts.any(), Existence.SEPARATED),
-        (separates & feasible, Existence.ATTAINED),
-        (separates, Existence.UNKNOWN),
-        otherwise=found,
-    )
-    return existence, directions[verdicts.argmax()]
+    direction = jnp.where(verdicts.any(), directions[verdicts.argmax()], inquiry.witness)
+    return _Found(found, verdicts.any(), direction)
 
 
 def _as_log_loss(objective: Objective, point: Point) -> Objective:
@@ -118,8 +157,6 @@ def _as_log_loss(objective: Objective, point: Point) -> Objective:
     loss: Any = objective.loss
     penalty, theta = objective.penalty, point.theta
     kept = tuple(term for term in penalty.smooth if term.is_quadratic)
-    if penalty.proximal is not None:
-        kept += (Recession.of(penalty.proximal, theta, objective.design.frame.scale),)
     plain = objective.replace(penalty=Penalty(penalty.covers().astype(theta.dtype), smooth=kept))
     if loss.is_log_loss:
         return plain

@@ -75,7 +75,8 @@ def as_barrier(objective: Objective, searching: Bool[Array, ""]) -> Objective:
 
 
 def is_unpenalised(penalty: Penalty, direction: Theta) -> Bool[Array, ""]:
-    """Whether a quadratic penalty is flat along it, within the rounding of its terms."""
+    """Whether the quadratic terms are flat along it, within their rounding."""
+    penalty = penalty.replace(smooth=tuple(term for term in penalty.smooth if term.is_quadratic))
     images = penalty.curve(direction, direction), penalty.stiffness(direction) * direction
     curvature, terms = totals(*(image * direction for image in images))
     return (curvature <= tolerances(direction.dtype).eigenvalue_floor * terms) & (terms < jnp.inf)

@@ -12,16 +12,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._core.devices import vary_like
 from .term import Scalar, SmoothTerm, Term, Theta
 
 _MOST_PROBED = 4096  # Coefficients, each of which takes four proximal maps.
 _FAR = 2**16  # How far out a term is probed, beside the coefficients; and four times that.
 _LEVELLED = 1.1  # An image that grows by less between those two has stopped.
 _LONG = 2.0**70  # With this step, a slope of 1e-15 brings a point back from there.
+_WIDTH = 4  # Of the rounded kink, in a scaled column's coefficient. With less, more searches fail.
 
 
 class Recession(SmoothTerm):
-    """Half the square of each coefficient whose sign is one in which it cannot run off."""
+    """Half the square of each coefficient's part on a side to which it cannot run off."""
 
     cannot_rise: Bool[Array, "*k p"]
     cannot_fall: Bool[Array, "*k p"]
@@ -50,15 +52,29 @@ class Recession(SmoothTerm):
         stops = lax.map(lambda place: probe(places == place), places.ravel())
         return Recession(*stops.T.reshape(2, *theta.shape))
 
+    def on_both_sides(self) -> "Recession":
+        """For just the coefficients that are stopped both ways. It is quadratic."""
+        return Recession(*[self.cannot_rise & self.cannot_fall] * 2)
+
     def value(self, theta: Theta) -> Scalar:
-        return (self.gradient(theta) * theta).sum() / 2
+        rises, falls = (_negative_part(sign * theta / _WIDTH) ** 2 for sign in (-1, 1))
+        one_sided = self.cannot_rise * rises + self.cannot_fall * falls
+        return jnp.where(self.cannot_rise & self.cannot_fall, theta**2, one_sided).sum() / 2
 
     def gradient(self, theta: Theta) -> Theta:
-        return self.stiffness(theta) * theta
+        return jax.grad(self.value)(vary_like(theta, self))
 
     def stiffness(self, theta: Theta) -> Theta:
-        is_stopped = (self.cannot_rise & (theta >= 0)) | (self.cannot_fall & (theta <= 0))
-        return is_stopped.astype(theta.dtype)
+        return jax.jvp(self.gradient, (theta,), (1 + 0 * theta,))[1]
+
+    def flat_part(self, direction: Theta) -> Theta:
+        return jnp.where(jnp.where(direction > 0, self.cannot_rise, self.cannot_fall), 0, direction)
 
     def covers(self, p: int) -> Bool[Array, " p"]:
         return (self.cannot_rise & self.cannot_fall).reshape(-1, p).all(0)
+
+
+def _negative_part(x: Array) -> Array:
+    """A smooth `max(-x, 0)`, which fades as `1 / x`. Newton's steps would circle around a kink."""
+    root = jnp.sqrt(x * x + 4)
+    return jnp.where(x > 0, 2 / (root + jnp.abs(x)), (root - x) / 2)
