@@ -26,6 +26,15 @@ def test_wide_data_are_solved_in_one_step():
 
 
 @pytest.mark.slow
+def test_a_wide_table_under_a_weak_ridge_needs_no_newton_step():
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        X, y = rng.normal(size=(30, 5_000)), np.arange(30) % 2
+        result = lgx.fit(X, y, l2=1e-3)
+        assert result.converged and result.steps == 1
+
+
+@pytest.mark.slow
 def test_wide_data_that_the_rows_span_cannot_resolve():
     X, y = synthetic(30, 400)
     unscaled = X * 10 ** np.linspace(-3, 5, 400)

@@ -127,7 +127,7 @@ def _confirm(objective: Objective, survey: Survey, options: Options, s: State) -
         return s
 
     def turn(c: _Carry) -> _Carry:
-        bound = jnp.fmin(c.state.bound, exact_penalty_bound(objective, c.state.point))
+        bound = jnp.fmin(c.state.bound, exact_penalty_bound(objective, survey, c.state.point))
         s = c.state._replace(bound=bound)
         return _Carry(loop.enter(s, jnp.int32(Phase.EXAMINE.value), loop.is_met(s)))
 
