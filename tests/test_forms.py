@@ -29,7 +29,7 @@ def test_wide_data_are_solved_in_one_step():
 def test_a_wide_table_under_a_weak_ridge_needs_no_newton_step():
     for seed in range(5):
         rng = np.random.default_rng(seed)
-        X, y = rng.normal(size=(30, 5_000)), np.arange(30) % 2
+        X, y = rng.normal(3, 10, (60, 5_000)), np.arange(60) % 3 == 0
         result = lgx.fit(X, y, l2=1e-3)
         assert result.converged and result.steps == 1
 

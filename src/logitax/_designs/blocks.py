@@ -22,7 +22,6 @@ _CHUNK = 32  # Terms that a long sum adds in sequence.
 # Of a block on a CPU. With more it leaves the cache, with fewer a core idles.
 _CACHED_ENTRIES = 400_000
 _LAUNCHED_ENTRIES = 2**23  # Of one elsewhere, where each kernel's launch is dear.
-_MADE_ENTRIES = 2**20  # If a visit makes them. Each lane of a `vmap` then has its own.
 _MOST_JOINED = 2**14  # Numbers in a sum that travels in one vector with the others.
 _MOST_LAUNCHED_ROWS = 2**16
 
@@ -44,7 +43,8 @@ def by_blocks(
     """
     least, most = X.least_block, _length(X if sample is None else sample.X)
     on_cpu = min(max(min(_CACHED_ENTRIES // width, MOST_ROWS_IN_A_SUM), least), most)
-    entries = _MADE_ENTRIES if width > X.row_width else _LAUNCHED_ENTRIES
+    # Of the numbers that a visit makes, each lane of a `vmap` has its own.
+    entries = _CACHED_ENTRIES if width > X.row_width else _LAUNCHED_ENTRIES
     elsewhere = min(max(min(entries // width, _MOST_LAUNCHED_ROWS), 4 * least), most)
     visit = jax.jit(visit, inline=True)  # Traced once for each size of block.
     return lax.platform_dependent(
