@@ -466,6 +466,19 @@ def test_signs_that_many_weights_must_keep_may_stop_the_separation_or_not():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("k", [thorough(None), 3])
+def test_bounds_alone_do_not_drift_along_full_sets_of_dummies(k):
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        table = np.c_[tuple(np.eye(size)[rng.integers(size, size=400)] for size in (4, 3))]
+        logits = table @ rng.normal(size=(7, k or 2)) / 2
+        labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+        bounded = lgx.fit(table, labels, n_classes=k, penalty=lgx.Bounds(0.0))
+        assert bounded.model.weights.max() < 30
+        assert_close(bounded.loss, lgx.fit(table, labels, n_classes=k).loss, 1e-6)
+
+
+@pytest.mark.slow
 def test_a_penalty_with_a_constraint_is_in_the_loss_however_its_bound_rounds():
     class FlooredLasso(lgx.ProximalPenalty):
         floor: float

@@ -155,7 +155,9 @@ class _Search:
         (projected, subgradient), root = face.split(penalty), jnp.sqrt(s.steps)
         jacobian, base = face.jacobian(penalty), jnp.where(s.on_face, projected, s.theta)
         gradient = hessian.shift_free(point.gradient + hessian.times(base - point.theta), base)
-        rhs, so_far = -root * (gradient + subgradient), self.energy(base, gradient)
+        # The model is damped too. Or rounding would move each solve further along a flat face.
+        pulled = gradient + hessian.damp(base - point.theta)
+        rhs, so_far = -root * (pulled + subgradient), self.energy(base, gradient)
 
         def tolerance(decrement: Array) -> Array:
             wanted = jnp.minimum(self.tolerance(decrement + so_far), _ROUGHEST * decrement)
@@ -174,29 +176,28 @@ class _Search:
         cut = jnp.minimum(reach / jnp.abs(move).max(), 1)
         move, decrement = cut * move, cut * decrement
         change = hessian.times(move)
+        energy = jnp.where(s.on_face, self.energy(base + move, gradient + change), so_far)
+        change += hessian.damp(move)
 
         # On the face, where the model's gradient and the subgradient would cancel.
         across = move / root + rhs - root * change
         target = s._replace(
             theta=base + move, subgradient=subgradient + (across - jacobian(across)) / root
         )
-        energy = jnp.where(s.on_face, self.energy(target.theta, gradient + change), so_far)
         error, allowed = self._error(target), self._allowed(target.theta, energy, s.solves)
         is_true = s.on_face & (cut == 1) & (error <= allowed)
 
         def along(length: Array) -> _State:
-            pulled = s.subgradient + length * (target.subgradient - s.subgradient)
+            dual = s.subgradient + length * (target.subgradient - s.subgradient)
             theta = s.theta + length * jnp.where(s.on_face, target.theta - s.theta, move)
-            return s._replace(theta=theta, subgradient=jnp.where(s.on_face, pulled, s.subgradient))
+            return s._replace(theta=theta, subgradient=jnp.where(s.on_face, dual, s.subgradient))
 
         def slope(length: Array) -> Array:
             """Of the Lagrangian along the move, or on the face of minus its dual."""
             there = along(length)
             theta, force = there.face.split(penalty)
             of_dual = ((theta - there.theta) * (target.subgradient - s.subgradient)).sum()
-            return jnp.where(
-                s.on_face, of_dual, ((gradient + length * change + force) * move).sum()
-            )
+            return jnp.where(s.on_face, of_dual, ((pulled + length * change + force) * move).sum())
 
         length, at_end = _first_zero(slope, move.dtype, self.unfinished(s) & ~is_true)
         new = select(is_true, target, select(s.on_face & (cut < 1), s, along(length)))

@@ -87,7 +87,7 @@ def decide_existence(
             return state[0] + 1, _search(objective, held, survey, point, is_stopped(state))
 
         start = jnp.int32(0), _Found(jnp.int32(Existence.SEPARATED.value), jnp.bool_(False), theta)
-        _, (found, runs_off, direction) = while_loop(is_stopped, search, start, enabled, plain)
+        _, (found, runs_off, direction) = while_loop(is_stopped, search, start, enabled, theta)
 
     # Where the search cannot know all that stops a direction, a `feasible` Newton step must do.
     is_known = objective.loss.is_log_loss and all(term.is_quadratic for term in penalty.smooth)
