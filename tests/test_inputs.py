@@ -36,6 +36,10 @@ FORMS = {
 }
 
 
+def test_a_model_takes_big_endian_weights():
+    assert (lgx.LogisticRegression(np.arange(3, dtype=">f4"), 0).weights == np.arange(3.0)).all()
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_the_data_gives_the_same_fit(form):
     result = lgx.fit(*FORMS[form], l2=0.01)

@@ -151,9 +151,9 @@ def _as_parameters(weights: Any, bias: Any, encoder: Any) -> tuple[Any, Any]:
 
 def _on_device(value: Any, dtype: DTypeLike | None = None) -> Array:
     """JAX would share the memory of a host array, which its owner may change."""
-    return jnp.asarray(
-        value if is_traced(value) or isinstance(value, Array) else np.array(value), dtype
-    )
+    if not (is_traced(value) or isinstance(value, Array)):
+        value = np.array(value, np.result_type(np.asarray(value)))  # In the machine's byte order.
+    return jnp.asarray(value, dtype)
 
 
 def _apply(model: Model, x: Any) -> Array:
