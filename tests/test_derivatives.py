@@ -246,6 +246,8 @@ def test_a_stored_zero_and_a_row_of_no_weight_in_sparse_data(float64):
 
 @pytest.mark.slow
 def test_a_plain_call_has_a_zero_derivative_in_its_start():
+    X, y = synthetic()
+
     def loss(weights):
         return lgx.fit(X, y, l2=0.1, init=lgx.LogisticRegression(weights, 0.0)).loss
 

@@ -479,6 +479,18 @@ def test_bounds_alone_do_not_drift_along_full_sets_of_dummies(k):
 
 
 @pytest.mark.slow
+def test_bounds_do_not_hide_a_margin_that_rises_slowly(float64):
+    for seed in range(6):
+        table, labels = synthetic(64, seed=seed)
+        table = np.round(8 * table) / 8
+        table[:, 1], table[:, 2], labels[:2], labels[2:5] = -table[:, 0], table[:, 3], 1, 0
+        table[:2, 1] += 1e-6  # Separated along the sum of the first two columns, which may rise.
+        table[2:5, 2] += 1  # And along a fall of the third, which may not.
+        fit = fit_quietly(table, labels, penalty=lgx.Bounds([0, 0, 0, -np.inf, -np.inf]))
+        assert fit.status == lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
 def test_a_penalty_with_a_constraint_is_in_the_loss_however_its_bound_rounds():
     class FlooredLasso(lgx.ProximalPenalty):
         floor: float

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from support import assert_close, fit_quietly, make_mesh, synthetic
+from support import assert_close, fit_quietly, make_mesh, synthetic, thorough
 
 import logitax as lgx
 
@@ -140,11 +140,11 @@ def test_rounding_turns_no_basis_so_a_checkpoint_keeps_the_gradient():
 
 
 @pytest.mark.slow
-def test_a_softmax_with_a_prior_on_the_bias_alone_and_a_column_far_from_zero():
-    table, labels = synthetic(k=3)
-    table, precision = table + np.eye(5)[1] * 100, np.eye(6)[-1] / 10
-    fits = (
-        lgx.fit(table, labels, n_classes=3, penalty=lgx.Prior(each))
-        for each in (precision, np.diag(precision))
-    )
-    assert_close(*(fit.loss for fit in fits), 1e-6)
+@pytest.mark.parametrize(("k", "mean", "precision"), [(3, 100, 0.1), thorough(None, 2000, 1e4)])
+def test_a_prior_on_the_bias_alone_beside_columns_far_from_zero(k, mean, precision):
+    table, labels = synthetic(k=k)
+    table = np.float32(table + mean * np.array([0, 1, 0, 0.25, 0]))
+    options = dict(n_classes=k, penalty=lgx.Prior(np.eye(6)[-1] * precision))
+    fit = lgx.fit(table, labels, **options)
+    with jax.enable_x64(True):
+        assert_close(fit.loss, lgx.fit(np.float64(table), labels, **options).loss, 1e-6)

@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Int
 
 from .._core.control import first_of
 from .._core.kernels import sum_over, totals
+from .._core.tolerances import tolerances
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Scalar, Theta
+from .._penalties import Recession, Scalar, Theta
 from .gap import logit_rounding, or_infinite
 from .separation import (
     OVERLAP_DECREMENT,
@@ -130,6 +131,9 @@ def examine(
     if growing is not None and searching is not None:
         separated = searching & (effect.n_raised > 0) & (effect.n_lowered == 0)
         overlaps = exact & (decrement + allowance < OVERLAP_DECREMENT)
+        for term in stated.smooth:
+            if isinstance(term, Recession):
+                overlaps &= decrement < term.largest_decrement(tolerances(theta.dtype).cancellation)
         attained = jnp.where(searching, overlaps, attained)
         if stated.smooth:
             separated &= is_unpenalised(objective.penalty, growing)

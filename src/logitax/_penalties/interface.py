@@ -76,8 +76,11 @@ class ProximalPenalty(AbstractPenalty):
             That makes a fit on unscaled columns several times faster.
         composes_with_l1: optional; whether `prox` after soft thresholding is the proximal map of
             this penalty plus L1. If not, `l1` is refused.
+        is_diagonal: optional; whether it is a sum over single weights. The search for separation
+            then knows just which directions it leaves open.
     """
 
+    is_diagonal: ClassVar[Any] = False
     takes_step_per_weight: ClassVar[bool] = False
     composes_with_l1: ClassVar[bool] = False
 

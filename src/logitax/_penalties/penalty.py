@@ -13,11 +13,12 @@ from jaxtyping import Array, Bool, Float
 from .._core.devices import vary_like
 from .._core.kernels import totals
 from .._core.module import Module
+from .._core.tolerances import tolerances
 from .term import Scalar, SmoothTerm, Term, Theta
 
 Mask = Bool[Array, "... p"] | None  # None stands for all coefficients, and compiles to less.
 
-_CURVATURE_ROUNDINGS = 4  # Rounding the entries of a second difference can alone add 1.3.
+_ROUNDINGS = 4  # Of a curvature. Rounding the entries of a second difference can alone add 1.3.
 
 
 class Penalty(Module):
@@ -120,9 +121,14 @@ class Penalty(Module):
         A graph Laplacian's curvature cancels there, to a number of either sign. It is None if no
         term links coefficients.
         """
-        linking = [term for term in self.smooth if term.is_convex and term.links]
-        parts = [term.stiffness(theta) * ~term.covers(theta.shape[-1]) for term in linking]
-        return _CURVATURE_ROUNDINGS * jnp.finfo(theta.dtype).eps * sum(parts) if parts else None
+        limits, parts = tolerances(theta.dtype), []
+        for term in self.smooth:
+            # A prior's bias links the centred columns, and a shift of all classes can leave it
+            # alone. Its terms cancel before they are squared, so it needs far less.
+            if term.is_convex and (not term.is_diagonal or (term.links and theta.ndim == 2)):
+                share = limits.curvature_floor if term.is_diagonal else _ROUNDINGS * limits.eps
+                parts.append(share * term.stiffness(theta) * ~term.covers(theta.shape[-1]))
+        return sum(parts) if parts else None
 
     # The kinked part.
 

@@ -3,6 +3,8 @@
 The directions that it does not stop are its *recession cone* (Rockafellar, 1970, section 8). From
 far away, and with a long enough step, its proximal map is the projection onto that cone. So the
 image of a far point on an axis moves off with it, unless no ray of the cone has a part that way.
+
+A map that mixes the weights may lose them beside so long a step. Only its constraint is probed.
 """
 
 from typing import ClassVar
@@ -36,8 +38,10 @@ class Recession(SmoothTerm):
 
         def probe(axes: Array) -> Array:
             def reach(distance: Array) -> Array:
-                image = jnp.abs(term.prox(jnp.where(axes, distance * scale, 0), _LONG) / scale)
-                return image if term.is_diagonal else image.max()
+                point = jnp.where(axes, distance * scale, 0)
+                if term.is_diagonal:
+                    return jnp.abs(term.prox(point, _LONG) / scale)
+                return jnp.abs(term.prox(point) / scale).max()
 
             images = jax.vmap(reach)(distances)
             near, far = images[::2], images[1::2]
@@ -55,6 +59,14 @@ class Recession(SmoothTerm):
     def on_both_sides(self) -> "Recession":
         """For just the coefficients that are stopped both ways. It is quadratic."""
         return Recession(*[self.cannot_rise & self.cannot_fall] * 2)
+
+    def largest_decrement(self, slope: float) -> Scalar:
+        """That still shows a margin which rises at this `slope`.
+
+        At x the rounded kink's own decrement is about 1 / x², and it hides a slope of 1 / x³.
+        """
+        is_one_sided = (self.cannot_rise != self.cannot_fall).any()
+        return jnp.where(is_one_sided, slope ** (2 / 3), jnp.inf)
 
     def value(self, theta: Theta) -> Scalar:
         rises, falls = (_negative_part(sign * theta / _WIDTH) ** 2 for sign in (-1, 1))

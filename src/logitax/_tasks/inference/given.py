@@ -77,9 +77,10 @@ def weight_names(model: Model, covariance: Any, X: Any = None) -> tuple[str, ...
 
 
 def _is_of_another(table: Summary, model: Model) -> bool:
-    own, error = np.atleast_2d(model.weights), np.atleast_2d(table.standard_error)
-    own = own if model.bias is None else np.c_[own, np.ravel(model.bias)]
-    rounding, classes = _SAME * np.abs(own).max(0), list(table.classes) or [0]
+    own = np.atleast_2d(np.asarray(model.weights, float))
+    own = own if model.bias is None else np.c_[own, np.asarray(model.bias, float).ravel()]
+    error, eps = np.atleast_2d(table.standard_error), float(jnp.finfo(model.weights.dtype).eps)
+    rounding, classes = (_SAME + eps) * np.abs(own).max(0), list(table.classes) or [0]
     reference = np.delete(own, classes, 0).sum(0)  # Zero if there is none.
     with np.errstate(invalid="ignore"):
         change = np.where(

@@ -88,7 +88,7 @@ def wald_test(model: Model, covariance: Any, terms: Any) -> WaldTest:
 
 
 def _find(terms: Any, names: tuple[str, ...]) -> list[int]:
-    positions = set()
+    positions, terms = set(), list(terms)
     for term in terms:
         if isinstance(term, str):
             found = [j for j, name in enumerate(names) if name == term]
@@ -101,12 +101,14 @@ def _find(terms: Any, names: tuple[str, ...]) -> list[int]:
             raise TypeError(f"`terms` must hold names or positions, not {term!r}.")
         if not found:
             raise ValueError(f"The model has no coefficient {term!r}. It has {listed(names)}.")
-        if not isinstance(term, str) and found[0] in positions:
-            raise ValueError(
-                f"`terms` holds the position {term} twice. If it is one contrast, pass it as a "
-                "matrix of one row: `[contrast]`."
-            )
         positions.update(found)
+    numbers = [int(term) for term in terms if not isinstance(term, str)]
+    is_contrast = len(numbers) == len(names) and min(numbers) < 0
+    if is_contrast or len(set(numbers)) < len(numbers):
+        raise ValueError(
+            f"`terms` is read as positions, which {numbers} can hardly be. If it is one contrast, "
+            "pass it as a matrix of one row: `[contrast]`."
+        )
     return sorted(positions)
 
 
