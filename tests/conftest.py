@@ -39,7 +39,7 @@ def internals():
 @pytest.fixture(autouse=True, scope="module")
 def compiler(request):
     """Compiling is most of the suite's time. Modules about accuracy set OPTIMISED = True."""
-    # Without optimisation, XLA makes kernels for a GPU that read out of bounds.
+    # On a GPU, a lasso that is compiled without optimisation crashes with an illegal address.
     plain = not getattr(request.module, "OPTIMISED", False) and jax.default_backend() == "cpu"
     # JAX's caches do not know of this setting. And too many executables exhaust the memory maps.
     crowded = len(jax.extend.backend.get_backend().live_executables()) > 300

@@ -149,8 +149,8 @@ def test_an_export_for_an_accelerator_keeps_nothing_that_suits_only_a_cpu(float6
 
     tall = exported(lgx.fit, (500_000, 100), (500_000,), dtype="f8")
     blocks = set(map(int, re.findall(r"dynamic_slice.*-> tensor<(\d+)x100xf64>", tall)))
-    _, *others = sorted(blocks)  # A Hessian's is small anywhere, since each lane has its own.
-    assert min(others) > 20_000
+    of_hessian, *others = sorted(blocks)  # Each lane has its own Hessian, so that block is small.
+    assert 1_000 < of_hessian < 2_000 and min(others) > 20_000
     assert not re.search(r"bitcast_convert.*f64", tall)
     many = exported(jax.vmap(lgx.fit), (5000, 200, 10), (5000, 200), dtype="f4")
     assert "tensor<11x11xf32>" not in "".join(re.findall(r".*(?:custom_call|cholesky).*", many))

@@ -92,7 +92,7 @@ MISTAKES = [
     (dict(X=replaced(X, (4, 2), 1e39)), "too large .* row 4, column 2"),
     (dict(X=pd.DataFrame(X).assign(town="x").rename(columns={"town": 9})), "Column 9 of `X`"),
     (dict(X=pd.DataFrame(X).assign(day=pd.Timestamp(0))), "Column 'day' of `X`"),
-    (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan), dtype="Int64")), "row 5, column '1'"),
+    (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan), dtype="Int64")), "NaN at row 5, column '1'"),
     (dict(X=pd.DataFrame(replaced(X, (5, 1), np.nan)).add_prefix("age")), "column 'age1'"),
     (dict(X=np.ma.masked_equal(X, X[0, 0])), "NaN at row 0, column 0"),
     (dict(X=[[1, 2], [3]]), "`X` is not a rectangular"),

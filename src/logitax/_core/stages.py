@@ -36,7 +36,7 @@ P = ParamSpec("P")
 
 _QUICK_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_backend_optimization_level": 1},
-    # XLA would compile dozens of candidates for each product, and seldom beat cuBLAS with one.
+    # Tuning Triton's products takes many times as long as the rest, for about the same speed.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 if jax.__version_info__[:2] == (0, 10):  # Later versions have only the slower generator.

@@ -244,7 +244,7 @@ def _model(
     # Along an exact dependence only the penalty has a slope. Penalties differ by many decades
     # between columns, so the rounding in a strong one's entry would swamp a weak one.
     is_entry = is_real[:, None] | (vectors * vectors > limits.slight_share**2 * length[:, None])
-    is_entry |= penalty.reaches_bias or not penalty.is_diagonal  # Linked weights need them all.
+    is_entry |= any(term.links for term in penalty.smooth)  # Linked weights need them all.
     slack = jnp.where(size < _DOUBTFUL**2 * blur, 4 * noise, 0)
     slack = jnp.clip(slope, -slack, slack)
     penalised = jnp.where(is_entry, vectors, 0)

@@ -76,10 +76,11 @@ def decide_existence(
         found, runs_off, direction = _search(objective, plain, survey, point, enabled)
     else:
         stops = Recession.of(penalty.proximal, theta, objective.design.frame.scale)
+        searches = jnp.where(stops.is_one_sided, 2, 1)  # Otherwise the second would be the first.
 
         def is_stopped(state: tuple[Array, _Found]) -> Array:
             count, (found, runs_off, _) = state
-            return enabled & (count < 2) & (found == Existence.SEPARATED.value) & ~runs_off
+            return enabled & (count < searches) & (found == Existence.SEPARATED.value) & ~runs_off
 
         def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
             smooth = *plain.penalty.smooth, select(state[0] == 0, stops.on_both_sides(), stops)
@@ -153,7 +154,7 @@ def _search(
 
 
 def _as_log_loss(objective: Objective, point: Point) -> Objective:
-    """The ridge problem in which just those coefficients and logits can run off that can here."""
+    """The ridge problem with the same coefficients covered, and the same logits free to run off."""
     loss: Any = objective.loss
     penalty, theta = objective.penalty, point.theta
     kept = tuple(term for term in penalty.smooth if term.is_quadratic)

@@ -125,7 +125,7 @@ class Penalty(Module):
         for term in self.smooth:
             # A prior's bias links the centred columns, and a shift of all classes can leave it
             # alone. Its terms cancel before they are squared, so it needs far less.
-            if term.is_convex and (not term.is_diagonal or (term.links and theta.ndim == 2)):
+            if term.is_convex and (not term.is_diagonal or (term.reaches_bias and theta.ndim == 2)):
                 share = limits.curvature_floor if term.is_diagonal else _ROUNDINGS * limits.eps
                 parts.append(share * term.stiffness(theta) * ~term.covers(theta.shape[-1]))
         return sum(parts) if parts else None

@@ -56,6 +56,11 @@ class Recession(SmoothTerm):
         stops = lax.map(lambda place: probe(places == place), places.ravel())
         return Recession(*stops.T.reshape(2, *theta.shape))
 
+    @property
+    def is_one_sided(self) -> Bool[Array, ""]:
+        """Whether any coefficient is stopped on one side alone."""
+        return (self.cannot_rise != self.cannot_fall).any()
+
     def on_both_sides(self) -> "Recession":
         """For just the coefficients that are stopped both ways. It is quadratic."""
         return Recession(*[self.cannot_rise & self.cannot_fall] * 2)
@@ -65,8 +70,7 @@ class Recession(SmoothTerm):
 
         At x the rounded kink's own decrement is about 1 / x², and it hides a slope of 1 / x³.
         """
-        is_one_sided = (self.cannot_rise != self.cannot_fall).any()
-        return jnp.where(is_one_sided, slope ** (2 / 3), jnp.inf)
+        return jnp.where(self.is_one_sided, slope ** (2 / 3), jnp.inf)
 
     def value(self, theta: Theta) -> Scalar:
         rises, falls = (_negative_part(sign * theta / _WIDTH) ** 2 for sign in (-1, 1))
