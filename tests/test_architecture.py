@@ -73,8 +73,8 @@ def outcome(prepared):
     @jax.jit
     def run(objective, survey, options):
         start = survey.null.penalised(objective.penalty)
-        state = begin(objective, survey, options, start, jnp.bool_(True))
-        return minimise(objective, survey, options, state)
+        begun = begin(objective, survey, options, start, jnp.bool_(True))
+        return minimise(objective, survey, options, begun)
 
     return run(*prepared, CALL.options)
 

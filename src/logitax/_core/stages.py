@@ -33,8 +33,9 @@ from .transforms import (
 )
 
 P = ParamSpec("P")
+_Options = dict[str, dict[str, Any]]  # The compiler's, by platform.
 
-_QUICK_OPTIONS: dict[str, dict[str, Any]] = {
+_QUICK_OPTIONS: _Options = {
     "cpu": {"xla_backend_optimization_level": 1},
     # Tuning Triton's products takes many times as long as the rest, for about the same speed.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
@@ -82,7 +83,7 @@ def is_staged() -> bool:
     return _staging.get() is not None
 
 
-def stage(function: Callable[P, T]) -> Callable[P, T]:
+def stage(function: Callable[P, T], options: _Options = _QUICK_OPTIONS) -> Callable[P, T]:
     """Make a function of positional pytrees a stage. Arrays that it passes on are not copied."""
     call: Any = function
 
@@ -97,8 +98,8 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
 
     flat.__name__ = function.__name__
     jitted = {
-        platform: jax.jit(flat, static_argnums=(0, 1), compiler_options=options)
-        for platform, options in {None: None, **_QUICK_OPTIONS}.items()
+        platform: jax.jit(flat, static_argnums=(0, 1), compiler_options=each)
+        for platform, each in {None: None, **options}.items()
     }
 
     @functools.wraps(function)
@@ -114,6 +115,12 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)
 
     return dispatch  # pyright: ignore[reportReturnType]
+
+
+def minor_stage(function: Callable[P, T]) -> Callable[P, T]:
+    """A stage that seldom reads X. To optimise it takes as long as to run it a thousand times."""
+    unoptimised = _QUICK_OPTIONS["cpu"] | {"xla_backend_optimization_level": 0}
+    return stage(function, _QUICK_OPTIONS | {"cpu": unoptimised})
 
 
 def may_be(code: Any, *values: int) -> bool:
@@ -132,15 +139,21 @@ def repeat_until(done: int, code: Callable[[T], Array], turn: Callable[[T], T], 
     return while_loop(lambda state: max_over_lanes(code(state) != done), turn, state)
 
 
-def for_each(count: int, body: Callable[[T, Any], tuple[T, Any]], start: T, *reads: Any) -> Any:
-    """The stacked outputs of `body(carry, i)`. By stages they are stacked on the host."""
+def for_each(items: Any, body: Callable[..., tuple[T, Any]], start: T, *reads: Any) -> Any:
+    """The stacked outputs of `body(carry, i, item)`. By stages they are stacked on the host."""
+    numbered = np.arange(len(items), dtype=np.int32), items
     if not is_staged():
-        return scan(body, start, jnp.arange(count, dtype=jnp.int32), *reads)
+        return scan(lambda carry, each: body(carry, *each), start, numbered, *reads)
     outputs = []
-    for i in np.arange(count, dtype=np.int32):
-        start, output = body(start, i)
+    for each in zip(*numbered, strict=True):
+        start, output = body(start, *each)
         outputs.append(output)
     return jax.tree.map(lambda *leaves: np.stack([np.asarray(x) for x in leaves]), *outputs)
+
+
+def at_hand(array: Any) -> Any:
+    """By stages, on the host, where to sort or index it compiles nothing."""
+    return np.asarray(array) if is_staged() else array
 
 
 def constant(tree: T) -> T:

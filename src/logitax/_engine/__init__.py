@@ -10,6 +10,6 @@ from .options import Options
 from .progress import ProgressBar
 from .solver import Solver
 from .solvers import BFGS, LBFGS, Newton, as_solver
-from .start import begin, first_point, set_out
+from .start import begin, first_point, penalise_and_begin, set_out
 from .state import Phase, State
 from .stopping import EarlyStopping, HeldOut, Plateau

@@ -24,8 +24,8 @@ from .loop import iterate, trials
 from .options import Options
 from .phases import Loop
 from .progress import ProgressBar
-from .start import begin
-from .state import Examiner, Phase, State
+from .start import Start, begin
+from .state import Phase, State
 
 _MOST_INNER_STEPS = 300
 _MOST_SETS = 50
@@ -34,15 +34,16 @@ _LIKELY = 0.9  # The KKT ratio from which a column often leaves its kink before 
 
 
 def minimise(
-    objective: Objective, survey: Survey, options: Options, state: State, guess: Theta | None = None
+    objective: Objective, survey: Survey, options: Options, start: Start, guess: Theta | None = None
 ) -> tuple[State, Any]:
     """The last state, and the last `Inquiry`, less its basis. Working sets can use a `guess`."""
+    state, examiner = start
     if objective.form.row_span:
         state = _solve_in_row_span(objective, survey, options, state)
     elif objective.form.working_set:
         state = _solve_by_working_sets(objective, survey, options, state, guess)
 
-    end, examiner = iterate(objective, survey, options, state, _examiner(objective, state.point))
+    end, examiner = iterate(objective, survey, options, state, examiner)
     inquiry = examiner.inquiry._replace(basis=None)
     if options.progress:
         _close_bar(end.steps)
@@ -53,9 +54,6 @@ def minimise(
     ):
         return _search(objective, survey, end, inquiry)
     return end, inquiry
-
-
-_examiner = stage(Examiner.start)
 
 
 @stage
@@ -123,7 +121,7 @@ def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s
     inner = _inner(options).replace(
         tol=options.tolerance(l2.dtype) / 8, chose_tol=jnp.logical_not(options.polishes)
     )
-    first = begin(small, small_survey, inner, start, _may_move(options, s) & (l2 > 0))
+    first, _ = begin(small, small_survey, inner, start, _may_move(options, s) & (l2 > 0))
     end = trials(small, small_survey, inner, first, None)
 
     factors = jnp.where(span.spectrum > 0, n**0.5 / span.spectrum, 0)
@@ -183,8 +181,8 @@ def _solve_by_working_sets(
         its_survey = survey.of_columns(columns)
         # Without room it takes no step, but Newton's method still gets to start from the guess.
         first = narrow.evaluate(jnp.where(held, take(start), 0))
-        state = begin(narrow, its_survey, inner, first, enabled & has_room)
-        end, _ = iterate(narrow, its_survey, inner, state, Examiner.start(narrow, first))
+        begun = begin(narrow, its_survey, inner, first, enabled & has_room)
+        end, _ = iterate(narrow, its_survey, inner, *begun)
         found = _widen(objective, narrow, end.point.theta, columns)
 
         # What was proven of these columns holds for all, if no other wants to leave its kink.

@@ -3,28 +3,32 @@
 from typing import Any, cast
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._core.control import first_of
 from .._core.models import Model
-from .._core.stages import stage
+from .._core.stages import is_staged, minor_stage, stage
 from .._core.transforms import Static
 from .._newton import known_existence
 from .._objective import Objective, Point, Problem, Survey, is_nonnegative
 from .._penalties import Theta
 from .line_search import Progress
 from .options import Options
-from .state import Ending, Phase, State
+from .state import Ending, Examiner, Phase, State
 
 _SAME_VALUE = 1e-3  # Two roundings of one objective differ by far less than this share.
+
+Start = tuple[State, Examiner]
 
 
 def set_out(
     problem: Problem, prepared: Objective, survey: Survey, init: Model | None, options: Options
-) -> tuple[Objective, State]:
+) -> tuple[Objective, Start]:
     """The objective with its penalty, and the first state of a fit from `init`."""
     start = first_point(problem, prepared, survey, init, options)
-    return _penalise_and_begin(problem, prepared, survey, start, options)
+    guess = start.theta if is_staged() else None  # Either is none. Paths share the stage.
+    return penalise_and_begin(problem, prepared, survey, options, start, np.False_, guess)
 
 
 def first_point(
@@ -59,12 +63,19 @@ def _evaluate_start(
     return objective.loss_at(objective.penalty.project(theta))
 
 
-@stage
-def _penalise_and_begin(
-    problem: Problem, prepared: Objective, survey: Survey, start: Point, options: Options
-) -> tuple[Objective, State]:
+@minor_stage
+def penalise_and_begin(
+    problem: Problem,
+    prepared: Objective,
+    survey: Survey,
+    options: Options,
+    start: Point,
+    attained: Any,
+    guess: Theta | None,
+) -> tuple[Objective, Start]:
     objective, valid = prepared.with_penalty_of(problem), problem.column_penalty()[1]
-    return objective, begin(objective, survey, options, start.penalised(objective.penalty), valid)
+    start, guess = start.penalised(objective.penalty), None if objective.form.working_set else guess
+    return objective, begin(objective, survey, options, start, valid, attained, guess)
 
 
 def begin(
@@ -75,7 +86,7 @@ def begin(
     valid: Any,
     attained: Any = False,
     guess: Theta | None = None,
-) -> State:
+) -> Start:
     """The first state, given whether the penalty is `valid` and an optimum known `attained`.
 
     A `guess` at the optimum is the first trial.
@@ -111,7 +122,7 @@ def begin(
         (moves, Phase.WARM_START),
         otherwise=Phase.SAMPLE if objective.form.stride else first,
     )
-    return State(
+    state = State(
         phase=phase,
         ending=first_of((~valid, Ending.INVALID_INPUT), otherwise=Ending.NONE),
         existence=known_existence(objective, survey, attained),
@@ -128,3 +139,4 @@ def begin(
         stopping=stopping,
         history=history,
     )
+    return state, Examiner.start(objective, start)

@@ -14,7 +14,7 @@ from .._core.arrays import pad_last
 from .._core.devices import psum
 from .._core.models import Model, with_encoder
 from .._core.results import ConvergenceWarning, FitResult, Status, tally, void_if
-from .._core.stages import for_each, run, stage
+from .._core.stages import for_each, minor_stage, run, stage
 from .._core.transforms import Static, is_traced
 from .._core.warn import warn
 from .._engine import Solved
@@ -222,21 +222,22 @@ def _cross_validate(
     lambdas = choose_lambdas(request.grid, whole.problem, objective, survey, options)
 
     def run_fold(fold: Any) -> tuple:
-        training = _split(problem, padded_folds, fold)
+        training, held_out = _split(problem, padded_folds, fold)
+        if score.value.is_users:
+            _, held_out = _split(unpadded, folds, fold)
         fold_request, its_objective, its_survey = prepare_request(
             request._replace(problem=training)
         )
-        rows = (unpadded, folds) if score.value.is_users else (problem, padded_folds)
-        held_out = _hold_out(*rows, fold, its_objective.loss)
 
         def keep(solved: Solved) -> tuple[FitResult, Array, Array, Array]:
-            value = _score(score, solved.result.model, held_out, Static(options.axis_name))
+            model, axis = solved.result.model, Static(options.axis_name)
+            value = _score(score, model, held_out, its_objective.loss, axis)
             return solved.result, value, solved.end.succeeded, solved.separating
 
         kept = walk(fold_request, its_objective, its_survey, lambdas, keep, fold, folds.count + 1)
         return *kept, its_survey.present
 
-    def add_fold(total: Any, fold: Any) -> tuple[Array, _Fold]:
+    def add_fold(total: Any, fold: Any, _: Any) -> tuple[Array, _Fold]:
         fits, scores, scored, separating, present = run_fold(fold)
         new_total, best_so_far = _add_scores(total, lambdas, fits, scores, scored)
         return new_total, _Fold(
@@ -248,34 +249,27 @@ def _cross_validate(
     if options.axis_name is not None:
         reads.append(psum(folds.shares(jnp.int32(0), problem.X.shape[0]).sum(), options.axis_name))
     zeros = np.zeros(lambdas.shape, lambdas.dtype)
-    by_fold = for_each(folds.count + 1, add_fold, zeros, reads)
+    by_fold = for_each(np.arange(folds.count + 1), add_fold, zeros, reads)
     total, final = jax.tree.map(lambda stack: stack[-1], (by_fold.total, by_fold.best_so_far))
     result = _choose(lambdas, by_fold.scores[:-1], by_fold.status[:-1], total, final)
     return result, by_fold.scored[:-1], by_fold.present, by_fold.separating[:-1]
 
 
-@stage
-def _split(problem: Problem, folds: Folds, fold: Array) -> Problem:
-    return _weighted_by(problem, folds.shares(fold, problem.X.shape[0])[0])
+@minor_stage
+def _split(problem: Problem, folds: Folds, fold: Array) -> tuple[Problem, ...]:
+    """The rows to train on, and those held out."""
+    shares = folds.shares(fold, problem.X.shape[0]).astype(problem.dtype)
+    weights = jnp.where(shares > 0, problem.row_weights * shares, 0)
+    return tuple(problem.replace(sample_weight=weight) for weight in weights)
 
 
 @stage
-def _hold_out(problem: Problem, folds: Folds, fold: Array, likelihood: Likelihood) -> Problem:
-    held_out = _weighted_by(problem, folds.shares(fold, problem.X.shape[0])[1])
-    return held_out.judged_by(likelihood.with_values_of(problem.likelihood))
-
-
-def _weighted_by(problem: Problem, share: Array) -> Problem:
-    weight = problem.row_weights * jnp.asarray(share, problem.dtype)
-    return problem.replace(sample_weight=jnp.where(share > 0, weight, 0))
-
-
-@stage
-def _score(score: Static, model: Model, held_out: Problem, axis: Static) -> Array:
+def _score(score: Static, model: Model, rows: Problem, loss: Likelihood, axis: Static) -> Array:
+    held_out = rows.judged_by(loss.with_values_of(rows.likelihood))
     return score.value(trim_model(model, held_out), held_out, axis.value)
 
 
-@stage
+@minor_stage
 def _add_scores(
     total: Array, lambdas: Array, fits: FitResult, scores: Array, scored: Array
 ) -> tuple[Array, Any]:
@@ -291,7 +285,7 @@ def _best(total: Array, lambdas: Array) -> Array:
     return jnp.where(total == total.min(), lambdas, -jnp.inf).argmax()
 
 
-@stage
+@minor_stage
 def _choose(
     lambdas: Array, scores: Array, status: Array, total: Array, final: FitResult
 ) -> CrossValidation:
@@ -304,7 +298,7 @@ def _choose(
     return CrossValidation(lambdas, scores, status, best_lambda, lambda_1se, void_if(~found, final))
 
 
-@stage
+@minor_stage
 def _stratify(problem: Problem, key: Array | None, folds: Folds) -> Folds:
     """Sort the rows by class, those without weight apart, and deal them out like cards."""
     weight = jnp.asarray(problem.row_weights)

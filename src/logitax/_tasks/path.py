@@ -14,9 +14,18 @@ from .._core.control import select
 from .._core.labels import labels_of
 from .._core.models import Model, with_encoder
 from .._core.results import FitResult
-from .._core.stages import constant, for_each, run, stage
+from .._core.stages import at_hand, constant, for_each, minor_stage, run, stage
 from .._core.transforms import T, is_traced
-from .._engine import Options, ProgressBar, Solved, State, begin, finish, first_point, minimise
+from .._engine import (
+    Conclusion,
+    Options,
+    ProgressBar,
+    Solved,
+    finish,
+    first_point,
+    minimise,
+    penalise_and_begin,
+)
 from .._input import Call, as_penalties, check_order, pad_call, read_arguments, report, trim_result
 from .._newton import Existence
 from .._objective import Objective, Point, Problem, Survey, prepare, with_units
@@ -167,10 +176,10 @@ class _Predictor(NamedTuple):
     """A secant through the last two solutions, over the logarithms of their penalties."""
 
     point: Point  # Without its penalty.
-    position: Float[Array, ""]
+    position: Float[ArrayLike, ""]
     earlier_theta: Theta
-    earlier_position: Float[Array, ""]
-    attained: Bool[Array, ""]  # If an optimum exists at one penalty, it does at all positive ones.
+    earlier_position: Float[ArrayLike, ""]
+    attained: Any  # If an optimum exists at one penalty, it does at all positive ones.
 
     def predict(self, position: Array) -> Theta:
         """Carry on in a straight line, if it is not far. No weight changes its sign."""
@@ -183,7 +192,7 @@ class _Predictor(NamedTuple):
 
 def walk(
     request: Request,
-    objective: Objective,
+    prepared: Objective,
     survey: Survey,
     lambdas: Any,
     keep: Callable[[Solved], Any],
@@ -191,70 +200,50 @@ def walk(
     n_walks: int,
 ) -> Any:
     """Fit from the strongest penalty down; stack `keep` of each result in the grid's order."""
-    options, grid = request.options, request.grid
+    options, grid, size = constant(request.options), request.grid, request.grid.size
+    shape = grid.replace(lambdas=None, size=0)  # So that grids of any size share the stages.
 
-    def fit_next(predictor: _Predictor, i: Any) -> tuple[_Predictor, Any]:
-        problem, this_objective, start, guess = _aim(
-            request, objective, survey, predictor, descending, i
+    def fit_next(predictor: _Predictor, i: Any, strength: Any) -> tuple[_Predictor, Any]:
+        problem, attained, guess = _aim(request.problem, shape, predictor, strength)
+        objective, start = penalise_and_begin(
+            problem, prepared, survey, options, predictor.point, attained, guess
         )
-        end = minimise(this_objective, survey, constant(options), start, guess)
-        solved = finish(problem, this_objective, survey, options, *end)
+        end = minimise(objective, survey, options, start, guess)
+        solved = finish(problem, objective, survey, request.options, *end)
         if grid.progress:
-            _show(solved.result.steps, walks_before * grid.size + i + 1, n_walks * grid.size)
-        predictor = _extend(predictor, solved, this_objective.penalty, options, descending, i)
-        return predictor, keep(solved)
+            _show(solved.result.steps, walks_before * size + i + 1, n_walks * size)
+        return _extend(predictor, solved.end, objective.penalty, options, strength), keep(solved)
 
-    start = first_point(request.problem, objective, survey, request.init, options)
-    first, descending, rank = _plan(start, lambdas)
+    start = first_point(request.problem, prepared, survey, request.init, request.options)
+    nowhere, lambdas = np.array(np.inf, start.value.dtype), at_hand(lambdas)
+    first = _Predictor(start, nowhere, start.theta, nowhere, np.False_)
     reads = request.problem.penalty, request.problem.terms, grid, options.settings()
-    kept = for_each(grid.size, fit_next, first, reads)
+    order = (-lambdas).argsort()
+    kept, rank = for_each(lambdas[order], fit_next, first, reads), order.argsort()
     return jax.tree.map(lambda stack: stack[rank], kept)
 
 
-@stage
-def _plan(first: Point, lambdas: Array) -> tuple[_Predictor, Array, Array]:
-    """The first predictor, the grid in descending order, and each penalty's place in that."""
-    nowhere, order = jnp.full((), jnp.inf, first.value.dtype), jnp.argsort(-lambdas)
-    predictor = _Predictor(first, nowhere, first.theta, nowhere, jnp.bool_(False))
-    return predictor, lambdas[order], jnp.argsort(order)
-
-
-@stage
+@minor_stage
 def _aim(
-    request: Request,
-    objective: Objective,
-    survey: Survey,
-    predictor: _Predictor,
-    lambdas: Array,
-    i: Array,
-) -> tuple[Problem, Objective, State, Theta]:
-    problem, strength = request.grid.apply(request.problem, lambdas[i]), constant(lambdas[i])
-    objective, options = objective.with_penalty_of(problem), constant(request.options)
-    start = predictor.point.penalised(objective.penalty)
-    guess = predictor.predict(jnp.log(strength))
-    valid, attained = problem.column_penalty()[1], predictor.attained & (strength > 0)
-    trial = None if objective.form.working_set else guess
-    state = begin(objective, survey, options, start, valid, attained, trial)
-    return problem, objective, state, guess
+    problem: Problem, grid: Grid, predictor: _Predictor, strength: Array
+) -> tuple[Problem, Bool[Array, ""], Theta]:
+    """The next problem, whether it is known to have an optimum, and a guess at that."""
+    guess = predictor.predict(jnp.log(constant(strength)))
+    return grid.apply(problem, strength), predictor.attained & (strength > 0), guess
 
 
-@stage
+@minor_stage
 def _extend(
-    predictor: _Predictor,
-    solved: Solved,
-    penalty: Penalty,
-    options: Options,
-    lambdas: Array,
-    i: Array,
+    predictor: _Predictor, end: Conclusion, penalty: Penalty, options: Options, strength: Array
 ) -> _Predictor:
     # Where a fit stops short of its optimum by design, its start would change the answer.
     warm = options.solver.has_curvature and options.early_stopping is None
-    end, position = solved.end.point.penalised(penalty, -1), jnp.log(constant(lambdas[i]))
+    point, position = end.point.penalised(penalty, -1), jnp.log(constant(strength))
     longer = _Predictor(
-        end, position, predictor.point.theta, predictor.position, predictor.attained
+        point, position, predictor.point.theta, predictor.position, predictor.attained
     )
-    predictor = select(warm & solved.end.approaches_optimum, longer, predictor)
-    return predictor._replace(attained=solved.end.existence == Existence.ATTAINED.value)
+    predictor = select(warm & end.approaches_optimum, longer, predictor)
+    return predictor._replace(attained=end.existence == Existence.ATTAINED.value)
 
 
 @stage

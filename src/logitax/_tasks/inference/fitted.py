@@ -14,7 +14,7 @@ from ..._core.control import select
 from ..._core.exact import about
 from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.results import ConvergenceWarning
-from ..._core.stages import constant, may_be, run, stage
+from ..._core.stages import constant, may_be, minor_stage, run
 from ..._core.transforms import Static, T, is_outside_any_trace, is_traced
 from ..._core.warn import warn
 from ..._designs import Choices, Frame
@@ -176,17 +176,17 @@ def _answer(
     padded, (init, options) = with_units(fit[0], None), constant(fit[1:])
     problem = padded if narrow is None else with_units(narrow, None)
     prepared, survey = prepare(padded, choose_form(padded, None, False))
-    objective, start = set_out(constant(padded), prepared, survey, init, options)
+    objective, (start, examiner) = set_out(constant(padded), prepared, survey, init, options)
     is_binary = objective.is_standard and not objective.loss.by_class  # As the bound needs.
     if is_binary and may_be(start.existence, Existence.ATTAINED):
         start = _prove_by_ridge(objective, survey, start)
-    end = minimise(objective, survey, options, start)
+    end = minimise(objective, survey, options, (start, examiner))
     found = _read(objective, survey, init, *end, Static(problem.X.shape[1]))
     fitted = Fitted(problem, model, objective.loss, objective.form, *found)
     return question.value(fitted, *others)
 
 
-@stage
+@minor_stage
 def _prove_by_ridge(objective: Objective, survey: Survey, s: State) -> State:
     """What spared the fit its Newton step spares this one too."""
     decrement = 2 * penalty_bound(objective, survey, s.point)[0]
@@ -195,7 +195,7 @@ def _prove_by_ridge(objective: Objective, survey: Survey, s: State) -> State:
     return select(is_proven, s._replace(phase=jnp.int32(Phase.DONE.value), estimate=decrement), s)
 
 
-@stage
+@minor_stage
 def _read(
     objective: Objective, survey: Survey, model: Model, end: State, inquiry: Any, d: Static
 ) -> tuple[Any, ...]:
