@@ -178,3 +178,15 @@ def test_a_bound_on_two_features_has_a_reverse_derivative():
         return lgx.fit(features, np.arange(9) % 3, penalty=lgx.Bounds(lower)).model.weights.sum()
 
     assert jax.eval_shape(jax.grad(total), 0.1).shape == ()
+
+
+@pytest.mark.slow
+def test_the_error_does_not_depend_on_the_order_of_the_options():
+    rng = np.random.default_rng(0)
+    options = rng.normal(size=(200, 4, 3))
+    chosen = (options.sum(-1) + rng.gumbel(size=(200, 4))).argmax(1)
+    chosen_first = np.take_along_axis(options, (chosen[:, None, None] + np.c_[:4]) % 4, 1)
+    same = dict(lambdas=[10.0, 0.01, 0.0], l1_ratio=1.0, folds=np.arange(200) % 2, score="error")
+    first = lgx.cross_validate(lgx.Choices(chosen_first), 0 * chosen, **same)
+    assert_close(first.scores, lgx.cross_validate(lgx.Choices(options), chosen, **same).scores)
+    assert_close(first.scores[:, 0], np.full(2, 0.75))

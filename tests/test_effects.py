@@ -239,6 +239,11 @@ def test_the_summary_of_another_model_is_refused(k, reference):
     for ask in lgx.marginal_effects, lgx.predict_interval:
         with pytest.raises(ValueError, match="another model"):
             ask(other, summary, table)
+    both = jax.tree.map(lambda *leaves: jnp.stack(leaves), model, other)
+    p_values = jax.vmap(lambda each: lgx.wald_test(each, summary, 0).p_value)(both)
+    ends = jax.jit(jax.vmap(lambda each: lgx.predict_interval(each, summary, table[:3])))(both)
+    assert p_values[0] < 0.05 and np.isnan(p_values[1])
+    assert np.isfinite(ends[0]).all() and np.isnan(ends[1]).all()
 
 
 @pytest.mark.slow

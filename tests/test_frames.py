@@ -335,6 +335,13 @@ def test_a_posterior_reads_the_next_frame_as_its_model_does():
         with pytest.raises(ValueError, match=message):
             lgx.fit(frame, y, penalty=prior)
 
+    def after(strength):
+        first = dict(penalty=lgx.Prior(strength))
+        return lgx.posterior(lgx.fit(FRAME, y, **first).model, FRAME, y, **first)
+
+    lane = jax.tree.map(lambda leaf: leaf[0], jax.vmap(after)(jnp.ones(1)))
+    assert lgx.fit(FRAME.iloc[:, ::-1], y, penalty=lane).model.encoder == ENCODER
+
     def update(prior, rows):
         batch = TABLE[rows], jnp.asarray(y)[rows]
         return lgx.posterior(lgx.fit(*batch, penalty=prior).model, *batch, penalty=prior), None

@@ -191,3 +191,14 @@ def test_importing_changes_no_setting_and_loads_no_extra():
         "assert not {'pandas', 'sklearn', 'matplotlib', 'tqdm'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_a_variable_that_wraps_a_tracer_is_an_array():
+    class Variable(eqx.Module):  # As Flax NNX has them.
+        value: jax.Array
+
+        def __jax_array__(self):
+            return self.value
+
+    slope = jax.grad(lambda l2: lgx.loss(MODEL, X, y, l2=Variable(l2)))(0.1)
+    assert_close(slope, (MODEL.weights**2).sum() / 2)

@@ -148,3 +148,18 @@ def test_a_prior_on_the_bias_alone_beside_columns_far_from_zero(k, mean, precisi
     fit = lgx.fit(table, labels, **options)
     with jax.enable_x64(True):
         assert_close(fit.loss, lgx.fit(np.float64(table), labels, **options).loss, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_priors_grid_ignores_standardize_as_the_prior_does():
+    table, labels = synthetic()
+    grids = [
+        lgx.fit_path(1e3 * table, labels, 3, vary=lgx.Prior(1.0), standardize=each).lambdas
+        for each in (False, True)
+    ]
+    assert_close(grids[0] / grids[1], np.ones(3))
+
+
+def test_a_stack_of_diagonal_priors_is_no_matrix():
+    with pytest.raises(ValueError, match="not a stack of diagonals"):
+        lgx.fit(*synthetic(), penalty=jax.vmap(lgx.Prior)(jnp.ones((6, 6))))

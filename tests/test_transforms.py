@@ -42,6 +42,7 @@ def test_nested_maps_over_weights_labels_and_penalties():
     mapped = jax.vmap(jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, None)), (0, None, None))
     fits = jax.jit(mapped)(weights, labels, jnp.array(grid))
     assert fits.converged.all()
+    assert eqx.tree_equal(jax.jit(lambda k: fits[..., k])(1), fits[:, :, 1])
     for i, j, k in np.ndindex(3, 2, 2):
         assert (
             reference.gap(fits[i, j, k], X, labels[j], l2=grid[k], sample_weight=weights[i]) < 1e-6

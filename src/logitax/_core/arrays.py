@@ -106,7 +106,7 @@ def number_labels(labels: Any, name: str) -> np.ndarray:
 
 def as_numbers(value: Any, name: str) -> Any:
     """A JAX or NumPy array of real numbers, with nothing rounded yet."""
-    if isinstance(value, list | tuple) and is_traced(value):
+    if is_traced(value) and (isinstance(value, list | tuple) or hasattr(value, "__jax_array__")):
         value = jnp.asarray(value)
     value = expose_missing(value)
     try:

@@ -111,7 +111,7 @@ class FitResult(eqx.Module):
         return (self[lane] for lane in range(len(self.status) if self.status.ndim else 1))
 
     def __repr__(self) -> str:
-        if is_traced(self) or not eqx.is_array(self.status):
+        if is_traced(self) or not all(map(eqx.is_array, (self.status, self.loss))):
             return eqx.tree_pformat(self)
         status, model = np.asarray(self.status), eqx.tree_pformat(self.model, width=200)
         if status.ndim:
@@ -130,8 +130,9 @@ def tally(status: Any) -> str:
 def pick_lanes(stack: T, shape: tuple[int, ...], index: Any) -> T:
     if not shape:
         raise TypeError(f"This is a single {type(stack).__name__}, not a stack; read its fields.")
-    if not is_traced(index):  # NumPy refuses an index out of range, which JAX would clamp.
-        index = tuple(axis[index] for axis in np.indices(shape))
+    # NumPy refuses an index out of range, which JAX would clamp.
+    axes = jnp.indices(shape) if is_traced(index) else np.indices(shape)
+    index = tuple(axis[index] for axis in axes)
     return jax.tree.map(lambda leaf: leaf[index], stack)
 
 

@@ -33,16 +33,17 @@ from .transforms import (
 )
 
 P = ParamSpec("P")
-_Options = dict[str, dict[str, Any]]  # The compiler's, by platform.
 
-_QUICK_OPTIONS: _Options = {
-    "cpu": {"xla_backend_optimization_level": 1},
+# Later versions have only the slower generator of code.
+_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
+_COMPILER_OPTIONS: dict[str, dict[str, Any] | None] = {
+    "default": None,
+    "light": {"xla_backend_optimization_level": 1, **_EMITTERS},
+    "none": {"xla_backend_optimization_level": 0, **_EMITTERS},
     # Tuning Triton's products takes many times as long as the rest, for about the same speed.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
-if jax.__version_info__[:2] == (0, 10):  # Later versions have only the slower generator.
-    _QUICK_OPTIONS["cpu"]["xla_cpu_use_fusion_emitters"] = False
-_MOST_FOR_QUICK = 2**18  # Numbers. With more, the slower code of a CPU's quick options shows.
+_MOST_FOR_LIGHT, _MOST_FOR_NONE = 250_000, 2**16  # Numbers. With more, a CPU's slower code shows.
 # Each compiled stage keeps some hundred memory maps, and Linux aborts a process at 65,530.
 _MOST_COMPILED = 200
 _STAGES_IN_A_WHOLE = 4  # A whole program is about as large as this many.
@@ -50,7 +51,7 @@ _SENT_ONCE = 2**16  # Numbers. A smaller array costs less to send again than to 
 
 
 class _Staging(NamedTuple):
-    hurried_for: str | None  # The platform whose quick options compile the stages.
+    optimisation: str  # A key of `_COMPILER_OPTIONS`.
     closures: bool  # Whether they may read traced values that are not among their arguments.
 
 
@@ -72,7 +73,7 @@ def run(program: Callable[..., T], *args: Any, staged: bool = True, closures: bo
     if staged and is_outside_any_trace(()) and not is_differentiated(leaves):
         leaves = [all_lanes(leaf) for leaf in leaves]
         if not is_traced(leaves) and _is_on_one_device(leaves):
-            staging = _Staging(None if closures else _platform_to_hurry(leaves), closures)
+            staging = _Staging("default" if closures else _optimisation_for(leaves), closures)
             # What passes between stages holds infinities and NaN that no result does.
             with _in(staging), jax.debug_nans(False), jax.debug_infs(False):
                 return program(*jax.tree.map(_send_if_large, args))
@@ -83,12 +84,12 @@ def is_staged() -> bool:
     return _staging.get() is not None
 
 
-def stage(function: Callable[P, T], options: _Options = _QUICK_OPTIONS) -> Callable[P, T]:
+def stage(function: Callable[P, T], loops: bool = False) -> Callable[P, T]:
     """Make a function of positional pytrees a stage. Arrays that it passes on are not copied."""
     call: Any = function
 
-    def flat(platform: str | None, structure: Any, *leaves: Array) -> tuple[list[Array], Static]:
-        _compiled.append(jitted[platform])
+    def flat(level: str, structure: Any, *leaves: Array) -> tuple[list[Array], Static]:
+        _compiled.append(jitted[level])
         with _in(None), numpy_promotion():
             outputs, layout = jax.tree.flatten(call(*structure.unflatten(leaves)))
         sources = {id(leaf): i for i, leaf in enumerate(leaves)}
@@ -98,8 +99,8 @@ def stage(function: Callable[P, T], options: _Options = _QUICK_OPTIONS) -> Calla
 
     flat.__name__ = function.__name__
     jitted = {
-        platform: jax.jit(flat, static_argnums=(0, 1), compiler_options=each)
-        for platform, each in {None: None, **options}.items()
+        level: jax.jit(flat, static_argnums=(0, 1), compiler_options=options)
+        for level, options in _COMPILER_OPTIONS.items()
     }
 
     @functools.wraps(function)
@@ -109,18 +110,18 @@ def stage(function: Callable[P, T], options: _Options = _QUICK_OPTIONS) -> Calla
         leaves, structure = jax.tree.flatten(args)
         # A `vmap` that maps nothing of the stage's would still compile it again.
         is_known = not (staging.closures or is_traced(leaves))
+        level = "light" if staging.optimisation == "none" and loops else staging.optimisation
         with eval_context() if is_known else contextlib.nullcontext():
-            new, static = jitted[staging.hurried_for](staging.hurried_for, structure, *leaves)
+            new, static = jitted[level](level, structure, *leaves)
         (layout, sources), new = static.value, iter(new)
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)
 
     return dispatch  # pyright: ignore[reportReturnType]
 
 
-def minor_stage(function: Callable[P, T]) -> Callable[P, T]:
-    """A stage that seldom reads X. To optimise it takes as long as to run it a thousand times."""
-    unoptimised = _QUICK_OPTIONS["cpu"] | {"xla_backend_optimization_level": 0}
-    return stage(function, _QUICK_OPTIONS | {"cpu": unoptimised})
+def looping_stage(function: Callable[P, T]) -> Callable[P, T]:
+    """A stage that runs long enough to repay some optimisation, even on a tiny table."""
+    return stage(function, loops=True)
 
 
 def may_be(code: Any, *values: int) -> bool:
@@ -195,11 +196,12 @@ def _is_on_one_device(leaves: list[Any]) -> bool:
     )
 
 
-def _platform_to_hurry(leaves: list[Any]) -> str | None:
+def _optimisation_for(leaves: list[Any]) -> str:
     devices = [each for leaf in leaves if isinstance(leaf, jax.Array) for each in leaf.devices()]
     platforms = {device.platform for device in devices or jax.devices()}
     if platforms != {"cpu"}:
-        return "gpu" if "gpu" in platforms else None
-    is_small = sum(np.size(leaf) for leaf in leaves) <= _MOST_FOR_QUICK
-    # Disabling optimisations is quicker still.
-    return "cpu" if is_small and not jax.config.read("jax_disable_most_optimizations") else None
+        return "gpu" if "gpu" in platforms else "default"
+    numbers = max(map(np.size, leaves))  # Those of X, so that all calls on it share their stages.
+    if numbers > _MOST_FOR_LIGHT or jax.config.read("jax_disable_most_optimizations"):
+        return "default"
+    return "light" if numbers > _MOST_FOR_NONE else "none"

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core.control import first_of, keeping_its_rule, select
 from .._core.exact import add_to_last
 from .._core.results import FitResult, Status, void_if
-from .._core.stages import constant, minor_stage
+from .._core.stages import constant, stage
 from .._core.transforms import numpy_promotion
 from .._newton import Existence, Face, is_local_minimum
 from .._objective import Objective, Point, Problem, Survey
@@ -49,7 +49,7 @@ class Solved(NamedTuple):
     end: Conclusion
 
 
-@minor_stage
+@stage
 def finish(
     problem: Problem, objective: Objective, survey: Survey, options: Options, s: State, inquiry: Any
 ) -> Solved:

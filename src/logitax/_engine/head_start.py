@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core.control import select, when, while_loop
 from .._core.exact import add_to_last
 from .._core.kernels import contract
-from .._core.stages import may_be, stage
+from .._core.stages import looping_stage, may_be, stage
 from .._designs import Block, DenseMatrix, Frame, Layout
 from .._newton import Existence, decide_existence
 from .._objective import Form, Objective, Point, Rows, Survey
@@ -56,7 +56,7 @@ def minimise(
     return end, inquiry
 
 
-@stage
+@looping_stage
 def _search(objective: Objective, survey: Survey, s: State, inquiry: Any) -> tuple[State, Any]:
     """The loop's own search is for the log loss with the elastic net and priors."""
     needed = s.is_uninterrupted & (s.existence == Existence.UNKNOWN.value)
@@ -81,7 +81,7 @@ def _may_move(options: Options, s: State) -> Bool[Array, ""]:
     return (s.phase != Phase.DONE.value) & (options.max_steps > 0)
 
 
-@stage
+@looping_stage
 def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s: State) -> State:
     """Under an even ridge, the optimal weights are a combination of the centred rows.
 
@@ -149,7 +149,7 @@ class _Sets(NamedTuple):
     solved: Int[Array, ""]
 
 
-@stage
+@looping_stage
 def _solve_by_working_sets(
     objective: Objective, survey: Survey, options: Options, s: State, guess: Theta | None
 ) -> State:

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from .._core.control import while_loop
 from .._core.kernels import in_turn
-from .._core.stages import is_staged, may_be, repeat_until, stage
+from .._core.stages import is_staged, looping_stage, may_be, repeat_until
 from .._core.transforms import count_lanes, max_over_lanes
 from .._newton import exact_penalty_bound
 from .._objective import Objective, Survey
@@ -84,7 +84,7 @@ def _round(
     return s, examiner
 
 
-@stage
+@looping_stage
 def _rounds(
     objective: Objective,
     survey: Survey,
@@ -104,7 +104,7 @@ def _rounds(
     return end.state, end.examiner
 
 
-@stage
+@looping_stage
 def trials(
     objective: Objective, survey: Survey, options: Options, s: State, allowance: Any
 ) -> State:
@@ -120,7 +120,7 @@ def trials(
     return while_loop(is_due, turn, _Carry(s, None, allowance)).state
 
 
-@stage
+@looping_stage
 def _confirm(objective: Objective, survey: Survey, options: Options, s: State) -> State:
     loop = Loop(objective, survey, options)
     if not loop.must_confirm:
@@ -134,7 +134,7 @@ def _confirm(objective: Objective, survey: Survey, options: Options, s: State) -
     return while_loop(lambda c: c.state.phase == Phase.CONFIRM.value, turn, _Carry(s)).state
 
 
-@stage
+@looping_stage
 def _examinations(
     objective: Objective,
     survey: Survey,

@@ -8,7 +8,7 @@ from jax import lax
 
 from .._core.control import first_of
 from .._core.models import Model
-from .._core.stages import is_staged, minor_stage, stage
+from .._core.stages import is_staged, stage
 from .._core.transforms import Static
 from .._newton import known_existence
 from .._objective import Objective, Point, Problem, Survey, is_nonnegative
@@ -63,7 +63,7 @@ def _evaluate_start(
     return objective.loss_at(objective.penalty.project(theta))
 
 
-@minor_stage
+@stage
 def penalise_and_begin(
     problem: Problem,
     prepared: Objective,

@@ -183,6 +183,10 @@ class LogLoss(Likelihood):
     def decide(self, z: Array) -> Array:
         """The likeliest class."""
 
+    def guesses(self, z: Logits) -> PerPair:
+        """The share of each row's prediction that goes to each class."""
+        return self.targets(self.decide(z).astype(z.dtype))
+
     @abc.abstractmethod
     def is_label(self, y: Labels) -> Bool[Array, " rows"]: ...
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._core.kernels import LEAST_VECTORISED, sum_over, unfused
+from .._core.kernels import LEAST_VECTORISED, stored, sum_over, unfused
 from .._core.models import LogisticRegression, Model
-from .base import Labels, Logits, PerRow
+from .base import Labels, Logits, PerPair, PerRow
 from .softmax import Softmax
 
 
@@ -22,6 +22,12 @@ class Conditional(Softmax):
 
     def model(self, weights: ArrayLike, bias: ArrayLike | None) -> Model:
         return LogisticRegression(weights, bias)
+
+    def guesses(self, z: Logits) -> PerPair:
+        """Tied options share it. Their order means nothing, and the chosen one is often first."""
+        z = stored(z)
+        is_best = (z == z.max(0)).astype(z.dtype)
+        return is_best / is_best.sum(0)
 
     def forces(self, z: Array, y: Labels, weight: PerRow) -> tuple[PerRow, Logits, PerRow]:
         """With many options, as a binary loss: of the chosen one against all its rivals together.

@@ -37,8 +37,7 @@ def _probabilities(likelihood: Likelihood, z: Logits) -> Float[Array, "classes r
 
 
 def _error(likelihood: Likelihood, z: Logits, y: Array) -> Array:
-    targets = likelihood.log_loss.targets(y)
-    return (targets * (jnp.arange(len(targets))[:, None] != likelihood.log_loss.decide(z))).sum(0)
+    return (likelihood.log_loss.targets(y) * (1 - likelihood.log_loss.guesses(z))).sum(0)
 
 
 def _brier(likelihood: Likelihood, z: Logits, y: Array) -> Array:

@@ -108,10 +108,12 @@ class PriorTerm(SmoothTerm):
             ("precision", middle, [(), (p,), (p, p), (size, size)]),
             ("mean", mean, [(), (p,), shape, (size,)]),
         ):
-            if given.shape not in shapes:
+            is_stack = given is middle and given.ndim == 2 and prior._basis is None
+            if given.shape not in shapes or is_stack:
+                found = "a stack of diagonals" if is_stack else given.shape
                 allowed = " or ".join(map(str, dict.fromkeys(shapes)))
                 raise ValueError(
-                    f"A Prior's `{name}` must have shape {allowed}, not {given.shape}. It covers "
+                    f"A Prior's `{name}` must have shape {allowed}, not {found}. It covers "
                     "the weights and then any bias. To try several, use `jax.vmap`."
                 )
         basis, shift = None, np.zeros(p, dtype)

@@ -14,7 +14,7 @@ from .._core.arrays import pad_last
 from .._core.devices import psum
 from .._core.models import Model, with_encoder
 from .._core.results import ConvergenceWarning, FitResult, Status, tally, void_if
-from .._core.stages import for_each, minor_stage, run, stage
+from .._core.stages import for_each, run, stage
 from .._core.transforms import Static, is_traced
 from .._core.warn import warn
 from .._engine import Solved
@@ -255,7 +255,7 @@ def _cross_validate(
     return result, by_fold.scored[:-1], by_fold.present, by_fold.separating[:-1]
 
 
-@minor_stage
+@stage
 def _split(problem: Problem, folds: Folds, fold: Array) -> tuple[Problem, ...]:
     """The rows to train on, and those held out."""
     shares = folds.shares(fold, problem.X.shape[0]).astype(problem.dtype)
@@ -269,7 +269,7 @@ def _score(score: Static, model: Model, rows: Problem, loss: Likelihood, axis: S
     return score.value(trim_model(model, held_out), held_out, axis.value)
 
 
-@minor_stage
+@stage
 def _add_scores(
     total: Array, lambdas: Array, fits: FitResult, scores: Array, scored: Array
 ) -> tuple[Array, Any]:
@@ -285,7 +285,7 @@ def _best(total: Array, lambdas: Array) -> Array:
     return jnp.where(total == total.min(), lambdas, -jnp.inf).argmax()
 
 
-@minor_stage
+@stage
 def _choose(
     lambdas: Array, scores: Array, status: Array, total: Array, final: FitResult
 ) -> CrossValidation:
@@ -298,7 +298,7 @@ def _choose(
     return CrossValidation(lambdas, scores, status, best_lambda, lambda_1se, void_if(~found, final))
 
 
-@minor_stage
+@stage
 def _stratify(problem: Problem, key: Array | None, folds: Folds) -> Folds:
     """Sort the rows by class, those without weight apart, and deal them out like cards."""
     weight = jnp.asarray(problem.row_weights)

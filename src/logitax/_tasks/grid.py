@@ -108,8 +108,9 @@ def choose_lambdas(
             problem, survey, varied, gradient, _variances(objective, survey, factor, scale)
         )
     elif grid.l1_ratio is None:
-        if varied:
-            alone = problem.with_only(Penalty(0 * grid.factor)).replace(terms=varied)
+        if varied:  # In the user's units, since a `Prior` keeps to those.
+            alone = problem.replace(penalty=Penalty(0 * grid.factor), terms=varied)
+            scale = objective.design.frame.scale
             penalty = alone.column_penalty(options.axis_name)[0].replace(l2=0 * factor)
             factor = penalty.stiffness(0 * survey.null.theta).reshape(-1, len(factor)).mean(0)
         top, bottom = _ridge_range(_variances(objective, survey, factor, scale), factor)

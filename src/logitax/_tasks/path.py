@@ -14,7 +14,7 @@ from .._core.control import select
 from .._core.labels import labels_of
 from .._core.models import Model, with_encoder
 from .._core.results import FitResult
-from .._core.stages import at_hand, constant, for_each, minor_stage, run, stage
+from .._core.stages import at_hand, constant, for_each, run, stage
 from .._core.transforms import T, is_traced
 from .._engine import (
     Conclusion,
@@ -223,7 +223,7 @@ def walk(
     return jax.tree.map(lambda stack: stack[rank], kept)
 
 
-@minor_stage
+@stage
 def _aim(
     problem: Problem, grid: Grid, predictor: _Predictor, strength: Array
 ) -> tuple[Problem, Bool[Array, ""], Theta]:
@@ -232,7 +232,7 @@ def _aim(
     return grid.apply(problem, strength), predictor.attained & (strength > 0), guess
 
 
-@minor_stage
+@stage
 def _extend(
     predictor: _Predictor, end: Conclusion, penalty: Penalty, options: Options, strength: Array
 ) -> _Predictor:

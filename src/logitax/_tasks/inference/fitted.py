@@ -14,7 +14,7 @@ from ..._core.control import select
 from ..._core.exact import about
 from ..._core.models import Model, check_model, pack, with_encoder, without_nan
 from ..._core.results import ConvergenceWarning
-from ..._core.stages import constant, may_be, minor_stage, run
+from ..._core.stages import constant, may_be, run, stage
 from ..._core.transforms import Static, T, is_outside_any_trace, is_traced
 from ..._core.warn import warn
 from ..._designs import Choices, Frame
@@ -186,7 +186,7 @@ def _answer(
     return question.value(fitted, *others)
 
 
-@minor_stage
+@stage
 def _prove_by_ridge(objective: Objective, survey: Survey, s: State) -> State:
     """What spared the fit its Newton step spares this one too."""
     decrement = 2 * penalty_bound(objective, survey, s.point)[0]
@@ -195,7 +195,7 @@ def _prove_by_ridge(objective: Objective, survey: Survey, s: State) -> State:
     return select(is_proven, s._replace(phase=jnp.int32(Phase.DONE.value), estimate=decrement), s)
 
 
-@minor_stage
+@stage
 def _read(
     objective: Objective, survey: Survey, model: Model, end: State, inquiry: Any, d: Static
 ) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from ..._core.arrays import as_floats
 from ..._core.labels import labels_of
 from ..._core.models import Model, pack
+from ..._core.stages import run, stage
 from ..._core.transforms import Static, is_traced
 from ..._input import as_feature_names, check_order, names_of, read_floats
 from .factor import Factor, rounding_of
@@ -44,7 +45,11 @@ def read_covariance(covariance: Any, model: Model, dtype: Any, needs_levels: boo
             "`covariance` is the Summary of a model of another shape, or a stack of them. Pass "
             "this model's, or pick one lane with `summary[i]`."
         )
-    if not is_traced((model, covariance)) and _is_of_another(covariance, model):
+    own, table = (model.weights, model.bias), (covariance.estimate, covariance.standard_error)
+    differs = run(_differ, *own, *table, Static(covariance.classes or (0,)))
+    if is_traced(differs):
+        factor = factor._replace(middle=jnp.where(differs, jnp.nan, factor.middle))
+    elif differs:
         raise ValueError(
             "`covariance` is the Summary of another model: its estimates are not this one's "
             "coefficients. Call `summary` on this model."
@@ -76,19 +81,17 @@ def weight_names(model: Model, covariance: Any, X: Any = None) -> tuple[str, ...
     return as_feature_names(names_of(model.encoder, X), d)
 
 
-def _is_of_another(table: Summary, model: Model) -> bool:
-    own = np.atleast_2d(np.asarray(model.weights, float))
-    own = own if model.bias is None else np.c_[own, np.asarray(model.bias, float).ravel()]
-    error, eps = np.atleast_2d(table.standard_error), float(jnp.finfo(model.weights.dtype).eps)
-    rounding, classes = (_SAME + eps) * np.abs(own).max(0), list(table.classes) or [0]
-    reference = np.delete(own, classes, 0).sum(0)  # Zero if there is none.
-    with np.errstate(invalid="ignore"):
-        change = np.where(
-            np.isnan(error), np.nan, np.asarray(table.estimate) - (own[classes] - reference)
-        )
-    if len(classes) == len(own) > 1:  # A softmax's may have been shifted alike.
-        change = change - np.fmin.reduce(change, 0)
-    return bool((np.abs(change) > rounding + _SAME * error).any())
+@stage
+def _differ(weights: Array, bias: Any, estimate: Array, error: Array, classes: Static) -> Array:
+    """Whether a table of these `classes` is of other coefficients."""
+    own = weights if bias is None else jnp.append(weights, bias[..., None], -1)
+    own, listed = jnp.atleast_2d(own.astype(estimate.dtype)), np.array(classes.value)
+    rounding = (_SAME + float(jnp.finfo(weights.dtype).eps)) * jnp.abs(own).max(0)
+    reference = jnp.delete(own, listed, 0).sum(0)  # Zero if there is none.
+    change = jnp.where(jnp.isnan(error), jnp.nan, estimate - (own[listed] - reference))
+    if len(listed) == len(own) > 1:  # A softmax's may have been shifted alike.
+        change -= jnp.nanmin(change, 0)
+    return (jnp.abs(change) > rounding + _SAME * error).any()
 
 
 def _read_matrix(matrix: Any, model: Model, dtype: Any) -> tuple[Array | np.ndarray, Static]:

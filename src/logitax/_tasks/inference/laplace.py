@@ -18,7 +18,7 @@ from ..._core.arrays import as_count, fixed_noise
 from ..._core.control import when
 from ..._core.models import Model, pack, with_encoder
 from ..._core.results import ConvergenceWarning
-from ..._core.stages import stage
+from ..._core.stages import looping_stage
 from ..._core.transforms import Static, is_traced
 from ..._core.warn import warn
 from ..._designs import Block
@@ -66,7 +66,7 @@ def laplace_samples(
     return with_encoder(draws, model.encoder)
 
 
-@stage
+@looping_stage
 def _draw(fitted: Fitted, key: Array, count: Static) -> tuple[Model, Verdict]:
     problem, model = fitted.problem, fitted.model
     objective, theta = fitted.objective(), fitted.theta

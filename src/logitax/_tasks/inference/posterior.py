@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._core.models import Model, pack
 from ..._core.stages import stage
-from ..._core.transforms import is_traced
+from ..._core.transforms import is_outside_any_trace
 from ..._input import encoder_of, prior_among
 from ..._newton import check_matrix_size, hessian_at
 from ..._penalties import Prior, Scalar, SmoothTerm, Theta, factored_prior
@@ -42,7 +42,7 @@ def posterior(model: Model, X: Any, y: Any, **objective: Any) -> Prior:
     report_unidentified("posterior", is_identified)
     report(verdict, problem, model, X)
     earlier = prior_among(objective.get("penalty"))
-    if earlier is not None and is_traced(parts):  # A scan's carry must keep its structure.
+    if earlier is not None and not is_outside_any_trace(()):  # A scan's carry keeps its structure.
         return factored_prior(*parts, earlier._encoder, earlier._labels)
     return factored_prior(*parts, encoder_of(model.encoder, X) or (earlier and earlier._encoder))
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from ..._core.arrays import as_count
 from ..._core.models import LogisticRegression, Model, check_model
 from ..._core.results import ConvergenceWarning
-from ..._core.stages import minor_stage, run
+from ..._core.stages import run, stage
 from ..._core.transforms import is_traced
 from ..._core.warn import warn
 from ..._input import as_feature_names, listed, names_of
@@ -163,7 +163,7 @@ def _reported_classes(model: Model, reference: Any) -> tuple[int, ...]:
     return tuple(each for each in range(k) if each != reference)
 
 
-@minor_stage
+@stage
 def _tabulate(inference: Inference, level: Array) -> dict[str, Any]:
     estimate = inference.estimate
     error = jnp.sqrt(inference.variance).reshape(estimate.shape)
