@@ -3,7 +3,7 @@
 Inside a trace, a *program* is compiled whole, and its *stages* are ordinary function calls. Outside
 one, Python runs the program and calls each stage through its own `jit`. A stage that is never
 reached is then never compiled, programs share the stages that they have in common, and Ctrl-C is
-heard between any two. A program must leave all arithmetic to its stages.
+heard between any two. A program must leave all of JAX's arithmetic to its stages.
 """
 
 import contextlib
@@ -140,11 +140,13 @@ def repeat_until(done: int, code: Callable[[T], Array], turn: Callable[[T], T], 
     return while_loop(lambda state: max_over_lanes(code(state) != done), turn, state)
 
 
-def for_each(items: Any, body: Callable[..., tuple[T, Any]], start: T, *reads: Any) -> Any:
-    """The stacked outputs of `body(carry, i, item)`. By stages they are stacked on the host."""
-    numbered = np.arange(len(items), dtype=np.int32), items
+def for_each(
+    count: int, body: Callable[..., tuple[T, Any]], start: T, reads: Any, *items: Any
+) -> Any:
+    """The stacked outputs of `body(carry, i, *its items)`. By stages they are on the host."""
+    numbered = np.arange(count, dtype=np.int32), *items
     if not is_staged():
-        return scan(lambda carry, each: body(carry, *each), start, numbered, *reads)
+        return scan(lambda carry, each: body(carry, *each), start, numbered, reads)
     outputs = []
     for each in zip(*numbered, strict=True):
         start, output = body(start, *each)
@@ -152,9 +154,9 @@ def for_each(items: Any, body: Callable[..., tuple[T, Any]], start: T, *reads: A
     return jax.tree.map(lambda *leaves: np.stack([np.asarray(x) for x in leaves]), *outputs)
 
 
-def at_hand(array: Any) -> Any:
-    """By stages, on the host, where to sort or index it compiles nothing."""
-    return np.asarray(array) if is_staged() else array
+def array_module() -> Any:
+    """For a little arithmetic between stages. NumPy compiles nothing."""
+    return np if is_staged() else jnp
 
 
 def constant(tree: T) -> T:

@@ -86,7 +86,7 @@ def read_arguments(
         as_count(max_steps, "max_steps", 0, _LONGEST_HISTORY) + 1 if history else 0,
         as_flag(progress, "progress"),
         tuple(axis_name) if isinstance(axis_name, list) else axis_name,
-        searches=not (problem.firth or _has_a_constant_ridge(problem)),
+        searches=not (problem.firth or _has_a_constant_penalty(problem)),
     )
     for name, setting in options.settings().items():
         if np.ndim(setting):
@@ -95,18 +95,18 @@ def read_arguments(
     return Call(problem, init, options, names, held_out_names, encoder)
 
 
-def _has_a_constant_ridge(problem: Problem) -> bool:
+def _has_a_constant_penalty(problem: Problem) -> bool:
     """In the user's `jit`, which is then spared compiling a search that cannot be needed."""
-    l2, may_mask = problem.penalty.l2, problem.offset is not None and problem.likelihood.by_class
+    may_mask = problem.offset is not None and problem.likelihood.by_class
     if (
         may_mask
         or problem.has_prior
         or not problem.likelihood.is_log_loss
-        or not isinstance(l2, np.ndarray)
         or is_outside_any_trace(())
     ):
         return False
-    return bool((l2 >= np.finfo(l2.dtype).tiny).all())
+    known = (each for each in jax.tree.leaves(problem.penalty) if isinstance(each, np.ndarray))
+    return any((strength >= np.finfo(strength.dtype).tiny).all() for strength in known)
 
 
 def _as_step_limit(max_steps: Any) -> Any:

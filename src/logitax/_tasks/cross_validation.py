@@ -7,14 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._core.arrays import pad_last
 from .._core.devices import psum
 from .._core.models import Model, with_encoder
 from .._core.results import ConvergenceWarning, FitResult, Status, tally, void_if
-from .._core.stages import for_each, run, stage
+from .._core.stages import array_module, constant, for_each, may_be, run, stage
 from .._core.transforms import Static, is_traced
 from .._core.warn import warn
 from .._engine import Solved
@@ -220,6 +219,7 @@ def _cross_validate(
         padded_folds = Folds(pad_last(folds.numbers, problem.X.shape[0]), None, folds.count)
     whole, objective, survey = prepare_request(request)
     lambdas = choose_lambdas(request.grid, whole.problem, objective, survey, options)
+    lambdas = array_module().asarray(lambdas)
 
     def run_fold(fold: Any) -> tuple:
         training, held_out = _split(problem, padded_folds, fold)
@@ -237,7 +237,7 @@ def _cross_validate(
         kept = walk(fold_request, its_objective, its_survey, lambdas, keep, fold, folds.count + 1)
         return *kept, its_survey.present
 
-    def add_fold(total: Any, fold: Any, _: Any) -> tuple[Array, _Fold]:
+    def add_fold(total: Any, fold: Any) -> tuple[Array, _Fold]:
         fits, scores, scored, separating, present = run_fold(fold)
         new_total, best_so_far = _add_scores(total, lambdas, fits, scores, scored)
         return new_total, _Fold(
@@ -249,7 +249,7 @@ def _cross_validate(
     if options.axis_name is not None:
         reads.append(psum(folds.shares(jnp.int32(0), problem.X.shape[0]).sum(), options.axis_name))
     zeros = np.zeros(lambdas.shape, lambdas.dtype)
-    by_fold = for_each(np.arange(folds.count + 1), add_fold, zeros, reads)
+    by_fold = for_each(folds.count + 1, add_fold, zeros, reads)
     total, final = jax.tree.map(lambda stack: stack[-1], (by_fold.total, by_fold.best_so_far))
     result = _choose(lambdas, by_fold.scores[:-1], by_fold.status[:-1], total, final)
     return result, by_fold.scored[:-1], by_fold.present, by_fold.separating[:-1]
@@ -269,33 +269,33 @@ def _score(score: Static, model: Model, rows: Problem, loss: Likelihood, axis: S
     return score.value(trim_model(model, held_out), held_out, axis.value)
 
 
-@stage
 def _add_scores(
     total: Array, lambdas: Array, fits: FitResult, scores: Array, scored: Array
 ) -> tuple[Array, Any]:
     """The new total, and this fold's fit at the penalty that was best before it."""
-    best = _best(total, lambdas)
+    best, xp = _best(total, lambdas), array_module()
     best_so_far = jax.tree.map(lambda stack: stack[best], fits)
-    sound = scored & jnp.isfinite(scores)
-    return total + jnp.where(sound, lax.stop_gradient(scores), jnp.inf), best_so_far
+    return total + xp.where(scored & xp.isfinite(scores), constant(scores), np.inf), best_so_far
 
 
 def _best(total: Array, lambdas: Array) -> Array:
     """Of equal scores, the strongest penalty's, whatever the grid's order."""
-    return jnp.where(total == total.min(), lambdas, -jnp.inf).argmax()
+    return array_module().where(total == total.min(), lambdas, -np.inf).argmax()
 
 
-@stage
+@np.errstate(all="ignore")  # Failed fits may have any score.
 def _choose(
     lambdas: Array, scores: Array, status: Array, total: Array, final: FitResult
 ) -> CrossValidation:
-    mean, best, found = total / len(scores), _best(total, lambdas), jnp.isfinite(total).any()
+    xp = array_module()
+    mean, best, found = total / len(scores), _best(total, lambdas), xp.isfinite(total).any()
     error = scores[:, best].std(ddof=min(len(scores) - 1, 1)) / len(scores) ** 0.5
     close = mean <= mean[best] + error
     best_lambda, lambda_1se = (
-        jnp.where(found, value, jnp.nan) for value in (lambdas[best], (lambdas * close).max())
+        xp.where(found, value, np.nan) for value in (lambdas[best], (lambdas * close).max())
     )
-    return CrossValidation(lambdas, scores, status, best_lambda, lambda_1se, void_if(~found, final))
+    final = void_if(~found, final) if may_be(found, False) else final
+    return CrossValidation(lambdas, scores, status, best_lambda, lambda_1se, final)
 
 
 @stage

@@ -7,14 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.arrays import pad_last
 from .._core.control import select
 from .._core.labels import labels_of
 from .._core.models import Model, with_encoder
 from .._core.results import FitResult
-from .._core.stages import at_hand, constant, for_each, run, stage
+from .._core.stages import array_module, constant, for_each, run, stage
 from .._core.transforms import T, is_traced
 from .._engine import (
     Conclusion,
@@ -173,21 +173,19 @@ def prepare_request(request: Request) -> tuple[Request, Objective, Survey]:
 
 
 class _Predictor(NamedTuple):
-    """A secant through the last two solutions, over the logarithms of their penalties."""
+    """Where the next fit starts.
 
-    point: Point  # Without its penalty.
-    position: Float[ArrayLike, ""]
-    earlier_theta: Theta
-    earlier_position: Float[ArrayLike, ""]
-    attained: Any  # If an optimum exists at one penalty, it does at all positive ones.
+    Attributes:
+        point: the last solution, without its penalty.
+        position: the logarithm of that penalty.
+        guess: at the next solution, by a secant through the last two.
+        attained: whether the next is known to exist. If one does, so do all at positive penalties.
+    """
 
-    def predict(self, position: Array) -> Theta:
-        """Carry on in a straight line, if it is not far. No weight changes its sign."""
-        ahead = (position - self.position) / (self.position - self.earlier_position)
-        ahead = jnp.where((self.position - position < 1) & (jnp.abs(ahead) < 2), ahead, 0)
-        last = self.point.theta
-        theta = last + ahead * (last - self.earlier_theta)
-        return jnp.where((last == 0) | (jnp.sign(theta) * last < 0), 0, theta)
+    point: Point
+    position: Any
+    guess: Theta
+    attained: Any
 
 
 def walk(
@@ -200,50 +198,46 @@ def walk(
     n_walks: int,
 ) -> Any:
     """Fit from the strongest penalty down; stack `keep` of each result in the grid's order."""
-    options, grid, size = constant(request.options), request.grid, request.grid.size
-    shape = grid.replace(lambdas=None, size=0)  # So that grids of any size share the stages.
+    options, xp = constant(request.options), array_module()
+    grid, lambdas = jax.tree.map(xp.asarray, (request.grid, lambdas))
 
-    def fit_next(predictor: _Predictor, i: Any, strength: Any) -> tuple[_Predictor, Any]:
-        problem, attained, guess = _aim(request.problem, shape, predictor, strength)
+    def fit_next(last: _Predictor, i: Any, strength: Any, then: Any) -> tuple[_Predictor, Any]:
+        problem = grid.apply(request.problem, strength)
         objective, start = penalise_and_begin(
-            problem, prepared, survey, options, predictor.point, attained, guess
+            problem, prepared, survey, options, last.point, last.attained, last.guess
         )
-        end = minimise(objective, survey, options, start, guess)
+        end = minimise(objective, survey, options, start, last.guess)
         solved = finish(problem, objective, survey, request.options, *end)
         if grid.progress:
-            _show(solved.result.steps, walks_before * size + i + 1, n_walks * size)
-        return _extend(predictor, solved.end, objective.penalty, options, strength), keep(solved)
+            _show(solved.result.steps, walks_before * grid.size + i + 1, n_walks * grid.size)
+        strengths = constant((strength, then))
+        return _extend(last, solved.end, objective.penalty, options, *strengths), keep(solved)
 
     start = first_point(request.problem, prepared, survey, request.init, request.options)
-    nowhere, lambdas = np.array(np.inf, start.value.dtype), at_hand(lambdas)
-    first = _Predictor(start, nowhere, start.theta, nowhere, np.False_)
+    first = _Predictor(start, np.array(np.inf, start.value.dtype), start.theta, np.False_)
     reads = request.problem.penalty, request.problem.terms, grid, options.settings()
     order = (-lambdas).argsort()
-    kept, rank = for_each(lambdas[order], fit_next, first, reads), order.argsort()
+    descending, rank = lambdas[order], order.argsort()
+    kept = for_each(grid.size, fit_next, first, reads, descending, xp.roll(descending, -1))
     return jax.tree.map(lambda stack: stack[rank], kept)
 
 
 @stage
-def _aim(
-    problem: Problem, grid: Grid, predictor: _Predictor, strength: Array
-) -> tuple[Problem, Bool[Array, ""], Theta]:
-    """The next problem, whether it is known to have an optimum, and a guess at that."""
-    guess = predictor.predict(jnp.log(constant(strength)))
-    return grid.apply(problem, strength), predictor.attained & (strength > 0), guess
-
-
-@stage
 def _extend(
-    predictor: _Predictor, end: Conclusion, penalty: Penalty, options: Options, strength: Array
+    last: _Predictor, end: Conclusion, penalty: Penalty, options: Options, now: Array, then: Array
 ) -> _Predictor:
+    """After the fit at the strength `now`, for the one at `then`."""
     # Where a fit stops short of its optimum by design, its start would change the answer.
-    warm = options.solver.has_curvature and options.early_stopping is None
-    point, position = end.point.penalised(penalty, -1), jnp.log(constant(strength))
-    longer = _Predictor(
-        point, position, predictor.point.theta, predictor.position, predictor.attained
-    )
-    predictor = select(warm & end.approaches_optimum, longer, predictor)
-    return predictor._replace(attained=end.existence == Existence.ATTAINED.value)
+    is_warm = options.solver.has_curvature and options.early_stopping is None
+    solution = end.point.penalised(penalty, -1), jnp.log(now)
+    point, position = select(is_warm & end.approaches_optimum, solution, last[:2])
+    # Carry on in a straight line, if it is not far. No weight changes its sign.
+    ahead = (jnp.log(then) - position) / (position - last.position)
+    ahead = jnp.where((position - jnp.log(then) < 1) & (jnp.abs(ahead) < 2), ahead, 0)
+    theta = point.theta + ahead * (point.theta - last.point.theta)
+    guess = jnp.where((point.theta == 0) | (jnp.sign(theta) * point.theta < 0), 0, theta)
+    attained = (end.existence == Existence.ATTAINED.value) & (then > 0)
+    return _Predictor(point, position, guess, attained)
 
 
 @stage
