@@ -1,6 +1,6 @@
 """One look at the data before the first step: validity, class shares, and the columns' shape.
 
-Nothing here depends on the penalty, so a sweep or a path pays for it once. It has no derivative.
+It holds for any penalty, so a sweep or a path pays for it once. It has no derivative.
 """
 
 from typing import Any, NamedTuple
@@ -8,47 +8,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.control import when
 from .._core.devices import AxisName
 from .._core.exact import add_to_last
-from .._core.kernels import diagonal_of, eigh, identity, totals
+from .._core.kernels import totals
 from .._core.stages import constant, stage
 from .._core.tolerances import tolerances
 from .._core.transforms import Static
 from .._designs import Block, Frame
 from .._likelihoods import Annotated
 from .._penalties import Penalty
+from .correlation import Correlation, RowSpan, correlation_of, row_span_of
 from .form import Form
 from .objective import Objective, Point, Rows, make_objective
 from .problem import Problem
 
-_LEAST_EIGENVALUE = 1e-5  # A sample's smaller ones would make a preconditioner magnify rounding.
-_LEAST_VARIANCE = 1e-4  # Of a sampled column's mean square. Less than this may be rounding.
 _CONSTANT = 1e-6  # A variance this small beside the mean square is rounding.
-
-
-class Correlation(NamedTuple):
-    """The eigendecomposition of the columns' correlation matrix, on a sample of rows."""
-
-    spectrum: Float[Array, " q"]
-    vectors: Float[Array, "q p"]  # In rows.
-
-    @property
-    def may_be_singular(self) -> Bool[Array, ""]:
-        """Columns that are dependent on all rows are so on any sample."""
-        return self.spectrum[0] <= 10 * _LEAST_EIGENVALUE
-
-
-class RowSpan(NamedTuple):
-    """The eigendecomposition of X X', for the user's columns less `center` and over `unit`."""
-
-    spectrum: Float[Array, " n"]  # Zero where it is rounding.
-    vectors: Float[Array, "n n"]
-    center: Float[Array, " p"]  # In the solver's coordinates.
-    unit: Float[Array, ""]
 
 
 class Survey(NamedTuple):
@@ -117,9 +93,10 @@ def prepare(
     settings = Static((axis_name, follows_shares))
     objective, survey, support = _survey(constant(unpenalised), frame, layout, settings)
     if form.correlation:
-        survey = survey._replace(correlation=_correlation(objective, support))
+        correlation = correlation_of(problem, objective, survey.squares, support)
+        survey = survey._replace(correlation=correlation)
     if form.row_span:
-        survey = survey._replace(row_span=_row_span(objective, support))
+        survey = survey._replace(row_span=row_span_of(objective, support))
     return objective.replace(form=form), survey
 
 
@@ -203,44 +180,3 @@ def _union_over_lanes(values: Array, support: Array) -> Array:
 def _union(size: int, batched: list[bool], values: Array, support: Array) -> tuple[Array, bool]:
     shares = batched[1] and not batched[0]
     return _union_over_lanes(values, support.any(0) if shares else support), batched[1] > shares
-
-
-@stage
-def _row_span(objective: Objective, support: Array | None) -> RowSpan:
-    design: Any = objective.design
-    scale = design.frame.scale
-    counted = jnp.ones(design.X.shape[0], bool) if support is None else support
-    is_weight = jnp.arange(len(scale)) < len(scale) - objective.use_bias
-    center = jnp.zeros_like(scale)
-    if objective.has_free_bias:
-        sums = design.reduce(
-            lambda block, r: block.weighted_sum(r),
-            design.arrange(1.0 * counted).astype(scale.dtype),
-        )
-        center = jnp.where(is_weight, sums / jnp.maximum(sums[-1], 1), 0)
-    unit = scale.max(where=is_weight, initial=0)
-    gram = design.row_gram(center, is_weight * scale / unit, counted)
-    spectrum, vectors = eigh(jnp.where(jnp.isfinite(gram), gram, 0))
-    is_real = spectrum > tolerances(scale.dtype).eigenvalue_floor * spectrum[-1]
-    return RowSpan(jnp.where(is_real, spectrum, 0), jnp.where(is_real, vectors, 0), center, unit)
-
-
-@stage
-def _correlation(objective: Objective, support: Array | None) -> Correlation:
-    gram = objective.design.sketch(support)
-    is_diagonal = identity(len(gram))
-    size, mean = diagonal_of(gram), jnp.zeros_like(gram[-1])
-    if objective.has_free_bias:
-        mean = gram[-1] * lax.rsqrt(jnp.maximum(gram[-1, -1], 1))
-    variance = size - mean * mean
-    inverse = jnp.where(variance > _LEAST_VARIANCE * size, lax.rsqrt(variance), 0)
-    links = (gram - mean * mean[:, None]) * inverse * inverse[:, None]
-    links = jnp.where(jnp.isfinite(links) & ~is_diagonal, links, 0)
-    # Correlations too weak in sum to make the matrix singular cost a solver only a step or so.
-    matter, unit = totals(links * links)[0] >= 0.99, is_diagonal.astype(gram.dtype)
-
-    def decompose() -> Correlation:
-        spectrum, basis = eigh(links + unit)
-        return Correlation(jnp.maximum(spectrum, _LEAST_EIGENVALUE), basis.T)
-
-    return when(matter, decompose, Correlation(jnp.ones_like(size), jnp.asarray(unit)))
