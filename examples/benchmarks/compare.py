@@ -15,6 +15,7 @@ from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
 NOTABLE = 1.15
+ROUNDS = 3  # One process can be half as slow again as the next, for all its life.
 NAMES = [*WORKLOADS, *TABLES, *(f"{name}_dummies" for name in TABLES if name not in MANY_LEVELS)]
 
 
@@ -50,7 +51,9 @@ if __name__ == "__main__":
         archive = subprocess.check_output(["git", "archive", options.commit, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for name in options.names:
-            then, now = (seconds_with(root / "src", name) for root in (Path(folder), ROOT))
+            sources = Path(folder) / "src", ROOT / "src"
+            rounds = [[seconds_with(source, name) for source in sources] for _ in range(ROUNDS)]
+            then, now = map(min, zip(*rounds, strict=True))
             print(
                 f"{name:18}{1e3 * then:10.2f} ms{1e3 * now:10.2f} ms{now / then:7.2f}x", flush=True
             )

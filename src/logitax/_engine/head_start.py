@@ -112,7 +112,7 @@ def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s
         survey.null.value,
         zeros,
         survey.null.variance,
-        None if survey.null.moments is None else zeros,
+        zeros if objective.loss.by_class else None,
     )
     small_survey = survey._replace(means=means, squares=squares, row_span=None, null=null)
     # A start of unknown value counts as lost, so the first trial evaluates the null model.

@@ -33,12 +33,11 @@ class Loop:
         self.tol = options.tolerance(survey.means.dtype)
         self.searches = options.searches and objective.is_standard_but_for_priors
         self.is_coupled = bool(objective.loss.by_class) and objective.has_free_bias
-        # Where every step is Newton's, its own bound comes sooner. Over a wide table's columns,
-        # the forecast magnifies the rounding of even a lone bias.
+        # Where every step is Newton's, its own bound comes sooner.
         self.must_confirm = (
-            objective.has_free_bias
+            self.is_coupled
             and objective.is_standard
-            and (objective.form.row_span or (self.is_coupled and self.solver.proposes(objective)))
+            and (objective.form.row_span or self.solver.proposes(objective))
             and survey.null.variance.size <= _MOST_LINKED_CLASSES
         )
         # Under separation the objective may run to zero, so that no gap is small beside it.
@@ -128,7 +127,7 @@ class Loop:
         worthwhile = is_own & (s.check_below is None or s.estimate <= s.check_below)
         largest = self.largest_bound(s)
         met = (s.bound <= largest) & jnp.logical_not(is_loose)
-        confirms = worthwhile & (forecast <= largest if self.is_coupled else self.must_confirm)
+        confirms = self.is_coupled and worthwhile & (forecast <= largest)
         due = first_of(
             (confirms & self.must_confirm & jnp.logical_not(is_loose), Phase.CONFIRM),
             (worthwhile & (near | confirms), Phase.EXAMINE),

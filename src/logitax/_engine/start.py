@@ -44,8 +44,8 @@ def first_point(
         return survey.null
     # The elastic net moves no start but by a lasso's shift of classes, so fits share the stage.
     matters = not problem.is_standard or (problem.likelihood.by_class and problem.kink)
-    stated, formless = problem if matters else None, prepared.replace(form=None)
-    return _evaluate_start(stated, formless, survey.null.theta, init, Static(has_curvature))
+    stated, shared = problem if matters else None, prepared.replace(form=prepared.form.of_a_pass)
+    return _evaluate_start(stated, shared, survey.null.theta, init, Static(has_curvature))
 
 
 @stage

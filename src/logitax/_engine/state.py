@@ -21,7 +21,7 @@ class Phase(enum.IntEnum):
     SOLVER = 1  # The same on all rows.
     WARM_START = 2  # Of a pending step to a better start.
     NEWTON = 3  # Of a pending Newton step.
-    CONFIRM = 4  # The ridge may prove the gap. Find its exact bound.
+    CONFIRM = 4  # A softmax's ridge may prove the gap. Find its exact bound.
     EXAMINE = 5
     SEARCH = 6  # The fit is over, and an examination of the barrier looks for separation.
     DONE = 7

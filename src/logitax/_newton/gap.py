@@ -46,16 +46,8 @@ def penalty_bound(objective: Objective, survey: Survey, point: Point) -> tuple[S
 
 
 def exact_penalty_bound(objective: Objective, survey: Survey, point: Point) -> Scalar:
-    """The same with the true Newton step in the biases. It takes a pass, or for a softmax two."""
+    """The same for a softmax, with the true Newton step in its biases. It takes two passes."""
     loss, design = objective.loss, objective.design
-
-    def moments(block: Block, rows: Rows) -> Array:
-        variance = loss.terms(rows.logits(block, point.theta), rows.y).variance
-        return block.weighted_sum(rows.weight * variance)
-
-    if not loss.by_class:
-        point = point._replace(moments=design.reduce(moments, objective.rows))
-        return penalty_bound(objective, survey, point)[0]
 
     def measure(block: Block, rows: Rows) -> tuple[Array, Any]:
         p = loss.terms(rows.logits(block, point.theta), rows.y).curvature

@@ -51,6 +51,11 @@ class Form:
     stride: int = 0
 
     @property
+    def of_a_pass(self) -> "Form":
+        """As much of it as a pass over the rows depends on, so that more fits share that stage."""
+        return Form(False, False, 0, min(self.working_set, 1), self.row_span, self.stride)
+
+    @property
     def subsamples(self) -> bool:
         """Whether the first examinations read only that sample. It must be small to repay them."""
         return self.matrix and self.stride >= _LEAST_STRIDE_TO_EXAMINE

@@ -48,7 +48,8 @@ class Point(NamedTuple):
         gradient: of the loss and the penalty's smooth part.
         variance: the mean curvature of the loss in each logit.
         moments: for a softmax, each column's sum with that curvature as the weight. A class's
-            curvature sits in one corner of the data, and knowing where saves many steps.
+            curvature sits in one corner of the data, and knowing where saves many steps. Also over
+            a wide table, where a bound on those sums would magnify the rounding of the bias.
     """
 
     theta: Theta
@@ -149,7 +150,7 @@ class Objective(Module):
 
     def loss_sums(self, block: Block, rows: Rows, z: Logits, means: bool = False) -> tuple:
         """One block's share of a `Point`'s sums, less the penalty; then of the columns' `means`."""
-        if not self.loss.by_class:
+        if not (self.loss.by_class or self.form.row_span):
             loss, force, variance = self.loss.forces(z, rows.y, rows.weight)
             value, variance = block.total(pair(loss, variance), rows.weight)
             gradient = block.weighted_sum(force)
@@ -161,7 +162,7 @@ class Objective(Module):
         # One wide product is faster than two.
         gradient, moments = block.weighted_sum(rows.weight * pair(terms.residual, terms.variance))
         value = block.total(pair(terms.loss, terms.loss), rows.weight)[0]
-        variance = moments[:, -1] if self.use_bias else block.total(terms.variance, rows.weight)
+        variance = moments[..., -1] if self.use_bias else block.total(terms.variance, rows.weight)
         return (
             value,
             gradient,

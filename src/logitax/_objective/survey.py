@@ -88,10 +88,8 @@ def prepare(
     unpenalised = problem.with_only(Penalty(np.zeros((), problem.dtype)))
     follows_shares = problem.has_free_bias and problem.likelihood.is_log_loss
     follows_shares &= not (problem.firth or problem.has_prior)
-    # Forms that lay out the rows alike share the passes over them.
-    layout = Form(False, False, working_set=min(form.working_set, 1), stride=form.stride)
     settings = Static((axis_name, follows_shares))
-    objective, survey, support = _survey(constant(unpenalised), frame, layout, settings)
+    objective, survey, support = _survey(constant(unpenalised), frame, form.of_a_pass, settings)
     if form.correlation:
         correlation = correlation_of(problem, objective, survey.squares, support)
         survey = survey._replace(correlation=correlation)
