@@ -11,7 +11,7 @@ SCRIPT = Path(__file__).parents[1] / "examples" / "benchmarks" / "compile_cost.p
 BUDGETS = dict(constant=170, traced=200, sweep=230, hypergradient=250, tall=250, lasso=280)
 BUDGETS |= dict(table=280, choices=250, temperature=250, prior=250, posterior=250)
 # Each budget, and a ceiling until it is met.
-UNMET = dict(softmax=(250, 375), few_shot=(300, 425))
+UNMET = dict(softmax=(250, 372), few_shot=(300, 416))
 
 
 @pytest.fixture(scope="module")

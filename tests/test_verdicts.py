@@ -69,6 +69,27 @@ def test_a_saddle_is_not_converged():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("k", [None, 3])
+def test_the_cost_of_a_coarse_bias_is_measured_not_guessed(k, form):
+    """Beside a year and its square the bias is about 300,000, and its floats 1/32 apart."""
+    converged, zeros = 0, np.zeros((k, 2) if k else 2)
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        year = rng.integers(1995, 2025, 600)
+        t, years = year - 2010.0, np.c_[year, year**2]
+        z = np.c_[0 * t, 3 - t * t / 16, t / 2 - 2][:, : k or 2]
+        labels = (z + rng.gumbel(size=z.shape)).argmax(1)
+        result = fit_quietly(form(years), labels, n_classes=k)
+        start = reference.Fit(zeros, zeros[..., 0])
+        best = reference.least_objective(start, np.c_[t, t * t], labels, 0, None, np.ones(600))
+        gap = reference.objective(result.model, years, labels) / best - 1
+        assert gap <= result.optimality <= 2 * gap + 1e-7
+        converged += bool(result.converged)
+    assert converged >= 6
+
+
+@pytest.mark.slow
 def test_a_sparse_year_and_its_square_beside_an_empty_row():
     rng = np.random.default_rng(1)
     year = rng.integers(2010, 2025, 600)

@@ -9,7 +9,7 @@ from .._core.exact import power_of_two_near, reciprocal, split_dot
 from .._core.kernels import at_least_cost, totals
 from .._core.tolerances import tolerances
 from .._designs import Block
-from .._newton import rounding_gap
+from .._newton import most_rise, rounding_gap
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Scalar, Theta
 
@@ -68,30 +68,20 @@ def _round_better(
     moves *= spacing <= tolerances(error.dtype).coarsest_logit
     excess = error[..., None, None] + moves * (center * reciprocal(scale) + survey.means)
     carried = jnp.round(excess / spacing) * spacing
-    left = jnp.abs(excess - carried)  # The mean change of the logits.
+    left = excess - carried  # The mean change of the logits.
 
-    # As `rounding_gap`, with a move of the logits added to the bias's by the triangle inequality.
-    # No variance exceeds a quarter.
-    slope = jnp.abs(objective.penalty.least_subgradient(theta, point.gradient))[..., None, :]
-    coupling, variance = objective.loss.coupling, point.variance[..., None, None]
-    root = jnp.sqrt(coupling * jnp.exp(coupling * spacing) * variance) * left
+    # A guess at each move's cost chooses one. The rows then say what it does cost.
+    stiffness = (objective.penalty.stiffness(theta) + 0 * theta)[..., None, :]
     spread = jnp.maximum(survey.squares - survey.means**2, survey.squares / 1000)
-    root += jnp.abs(moves) * jnp.sqrt(coupling * spread / 4 + objective.penalty.l2)
-    if objective.penalty.reaches_bias:  # Likewise, in the norm of the prior.
-        stiff = jnp.sqrt(error.size * objective.penalty.stiffness(theta))[..., None, :]
-        root += jnp.abs(moves) * stiff + (left + jnp.abs(moves * survey.means)) * stiff[..., -1:]
-    costs = (
-        root * root / 2
-        + slope * jnp.abs(moves)
-        + slope[..., -1:] * (left + jnp.abs(moves * survey.means))
+    variance = point.variance[..., None, None]
+    costs = (variance + stiffness[..., -1:]) * left**2 + (variance * spread + stiffness) * moves**2
+    columns, of_bias = jnp.arange(len(scale)), left - moves * survey.means
+    _, move, carried, of_bias, column = (
+        each[..., None] for each in at_least_cost(costs, moves, carried, of_bias, columns)
     )
-
-    columns = jnp.arange(len(scale))
-    cost, move, carried, column = (
-        each[..., None] for each in at_least_cost(costs, moves, carried, columns)
-    )
-    change = jnp.where(is_bias, -carried, (columns == column) * move * reciprocal(scale))
-    return coefficients + change, cost.sum()
+    moved = (columns == column) * move
+    coefficients += jnp.where(is_bias, -carried, moved * reciprocal(scale))
+    return coefficients, most_rise(objective, point, jnp.where(is_bias, of_bias, moved))
 
 
 def _spacing(x: Array) -> Array:

@@ -198,7 +198,7 @@ def _solve_by_working_sets(
         return _Sets(point, point.theta, moved | better, bound, estimate, goes_on, count + 1)
 
     enabled, is_lost = _may_move(options, s), s.phase == Phase.WARM_START.value
-    point = select(is_lost, survey.null.penalised(objective.penalty), s.point)
+    point = select(is_lost, survey.null, s.point)
     start = point.theta if guess is None else jnp.where(is_lost, point.theta, guess)
     first = _Sets(point, start, is_lost, s.bound, s.estimate, enabled, jnp.int32(0))
     found, _, moved, bound, estimate, *_ = while_loop(lambda last: last.goes_on, solve_a_set, first)

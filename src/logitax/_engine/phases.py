@@ -48,7 +48,7 @@ class Loop:
     @staticmethod
     def within(objective: Objective, survey: Survey, options: Options, carry: Array) -> "Loop":
         """For the body of a loop with this `carry`, so that small arithmetic stays in it."""
-        names = "means", "squares", "outlier", "concentration"
+        names = "means", "squares", "outlier", "concentration", "entropy"
         moments = {name: getattr(survey, name) for name in names}
         l2, moments = in_turn((objective.penalty.l2, moments), carry)
         loop = Loop(objective, survey, options)  # From the plain values, so all loops share it.

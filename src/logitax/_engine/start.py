@@ -74,7 +74,8 @@ def penalise_and_begin(
     guess: Theta | None,
 ) -> tuple[Objective, Start]:
     objective, valid = prepared.with_penalty_of(problem), problem.column_penalty()[1]
-    start, guess = start.penalised(objective.penalty), None if objective.form.working_set else guess
+    start = survey.penalised(start, objective.penalty)
+    guess = None if objective.form.working_set else guess
     return objective, begin(objective, survey, options, start, valid, attained, guess)
 
 
@@ -101,7 +102,7 @@ def begin(
     # From a start worse than no model, a descent can saturate every row and lose all curvature.
     # But under the user's own loss, the start is how they choose among local minima.
     penalty, is_lost = objective.penalty, False
-    null = survey.null.penalised(penalty)
+    null = survey.penalised(survey.null, penalty)
     if solver.has_curvature and objective.loss.is_log_loss:
         is_lost = ~(start.value <= null.value + _SAME_VALUE * null.size)
     if not objective.is_standard:

@@ -101,7 +101,7 @@ def _on_the_sample(loop: Loop, s: State, point: Point, stuck: Array) -> State:
     # past that are for the sake of the curvature that they teach.
     miss = point.theta.size * loop.survey.concentration * loop.objective.form.stride
     aim = miss / _SAMPLE_POLISH
-    start = loop.survey.null.penalised(loop.objective.penalty)
+    start = loop.survey.null
     warm = s._replace(
         phase=jnp.int32(Phase.WARM_START.value),
         point=start,

@@ -6,7 +6,7 @@ docs/mathematics.md derives each test.
 
 from .examine import Examination, examine
 from .face import Face
-from .gap import exact_penalty_bound, penalty_bound, rounding_gap
+from .gap import exact_penalty_bound, most_rise, penalty_bound, rounding_gap
 from .hessian import (
     LARGEST_MATRIX,
     check_matrix_size,

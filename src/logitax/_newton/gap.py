@@ -10,11 +10,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.kernels import contract, identity, totals
+from .._core.kernels import contract, identity, pair, sum_over, totals
 from .._designs import Block
 from .._likelihoods import Logits
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Scalar
+from .._penalties import Scalar, Theta
 from .linear import damped_inverse
 
 # Probabilities stay positive if no two logits of a row part by one or more. This is far inside.
@@ -83,6 +83,26 @@ def rounding_gap(objective: Objective, point: Point, error: Float[Array, "*k"]) 
     if objective.penalty.reaches_bias:  # No block of a matrix exceeds its size times its diagonal.
         curved += error.size * objective.penalty.stiffness(point.theta)[..., -1] * error * error / 2
     return (jnp.abs(point.gradient[..., -1]) * error + curved).sum()
+
+
+def most_rise(objective: Objective, point: Point, step: Theta) -> Scalar:
+    """Likewise for a short `step` in all coefficients that crosses no kink. It takes a pass."""
+    loss, penalty = objective.loss, objective.penalty
+
+    def visit(block: Block, rows: Rows) -> Array:
+        z, dz = block.times(pair(point.theta, step))
+        curvature = loss.curvature(rows.with_offset(z), rows.y)
+        change = loss.contrast(curvature, rows.y, dz)
+        curved, largest = loss.weigh(curvature, change) * change, jnp.abs(dz)
+        if loss.shape:
+            curved, largest = sum_over(curved, 0), largest.max(0)
+        span = loss.coupling * largest  # No variance exceeds a quarter of its square.
+        curved = jnp.fmin(curved * jnp.exp(span), span * span / 4)
+        return totals(jnp.where(rows.weight > 0, rows.weight * curved, 0))[0]
+
+    slope = penalty.least_subgradient(point.theta, point.gradient)
+    (rest,) = totals(jnp.abs(slope * step) + step * penalty.curve(point.theta, step) / 2)
+    return rest + objective.design.reduce(visit, objective.rows) / 2
 
 
 def logit_rounding(mass: Logits, terms: Logits) -> Logits:

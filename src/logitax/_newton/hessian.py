@@ -164,8 +164,13 @@ class Hessian(NamedTuple):
         inverse = self.preconditioner.solve
         if self.matrix is not None:
             inverse = damped_inverse(self.matrix, restrict(self.diagonal))
+
+        def precondition(residual: Theta) -> Theta:
+            return restrict(inverse(restrict(residual)))
+
+        is_long = self.matrix is None and self.objective.penalty.is_smooth
         return conjugate_gradients(
-            self.times_damped, lambda r: restrict(inverse(restrict(r))), rhs, tolerance, enabled
+            self.times_damped, precondition, rhs, tolerance, enabled, is_long
         )
 
     def shift_free(self, gradient: Theta, theta: Theta) -> Theta:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core.control import while_loop
 from .._core.devices import vary_like
@@ -61,46 +61,58 @@ class Solution(NamedTuple):
     residual: Any = None  # If it comes straight from a solve.
 
 
+class _Descent(NamedTuple):
+    x: Theta
+    residual: Theta
+    direction: Theta
+    decrement: Float[Array, ""]
+    size: Float[Array, ""]  # The residual's.
+    wanted: Float[Array, ""]
+    count: Int[Array, ""]
+
+
 def conjugate_gradients(
     multiply: Callable[[Array], Array],
     precondition: Callable[[Array], Array],
     rhs: Theta,
     tolerance: Callable[[Array], Array],
     enabled: Bool[Array, ""] | bool,
+    is_long: bool = False,
 ) -> Solution:
     """Iterate until the residual's size is at most `tolerance(decrement)`.
 
     That size is `r . precondition(r)`: what the decrement still lacks, if the preconditioner is
     exact (Hestenes and Stiefel, 1952). Negative curvature ends the solve, inaccurately. A lane of
-    a `vmap` that is not `enabled` keeps no other waiting.
+    a `vmap` that is not `enabled` keeps no other waiting. A solve that `is_long` can afford a
+    first product with zero, so that `precondition` is compiled once.
     """
     # Exact arithmetic needs one iteration for each unknown. Far past that, rounding has won.
     most = min(16 * rhs.size, _MOST_ITERATIONS)
 
-    def unfinished(state: tuple) -> Array:
-        *_, decrement, residual_size, count = state
-        return enabled & (residual_size > (count > 0) * tolerance(decrement)) & (count < most)
+    def unfinished(s: _Descent) -> Array:
+        return enabled & (s.size > s.wanted) & (s.count < most)
 
-    def iterate(state: tuple) -> tuple:
-        x, residual, direction, decrement, size, count = state
-        product = multiply(direction)
-        (curved,) = totals(direction * product)
-        length = jnp.where(curved > 0, size / curved, 0)
-        residual -= length * product
+    def iterate(s: _Descent) -> _Descent:
+        product = multiply(s.direction)
+        (curved,) = totals(s.direction * product)
+        length = jnp.where(curved > 0, s.size / curved, 0)
+        residual, decrement = s.residual - length * product, s.decrement + length * s.size
         corrected = precondition(residual)
-        (new_size,) = totals(residual * corrected)
-        turned = corrected + new_size / size * direction
-        new_size = jnp.where(curved > 0, new_size, jnp.nan)
-        return (
-            x + length * direction,
+        (size,) = totals(residual * corrected)
+        return _Descent(
+            s.x + length * s.direction,
             residual,
-            turned,
-            decrement + length * size,
-            new_size,
-            count + 1,
+            corrected + size / s.size * s.direction,
+            decrement,
+            jnp.where((curved > 0) | (s.count < 0), size, jnp.nan),
+            jnp.where(s.count < 0, 0, tolerance(decrement)),
+            s.count + 1,
         )
 
-    first, zero = precondition(rhs), jnp.zeros((), rhs.dtype)
-    start = jnp.zeros_like(rhs), rhs, first, zero, totals(rhs * first)[0], jnp.int32(0)
-    x, residual, _, decrement, residual_size, _ = while_loop(unfinished, iterate, start, enabled)
-    return Solution(x, decrement, residual_size <= tolerance(decrement), residual)
+    zeros, zero = jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype)
+    start = _Descent(zeros, rhs, zeros, zero, zero + 1, zero, jnp.int32(-1))
+    if not is_long:
+        first = precondition(rhs)
+        start = start._replace(direction=first, size=totals(rhs * first)[0], count=jnp.int32(0))
+    end = while_loop(unfinished, iterate, start, enabled)
+    return Solution(end.x, end.decrement, end.size <= end.wanted, end.residual)

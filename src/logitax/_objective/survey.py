@@ -66,6 +66,10 @@ class Survey(NamedTuple):
         variances = self.squares - self.means**2
         return jnp.where(variances > _CONSTANT * self.squares, variances, 0)
 
+    def penalised(self, point: Point, penalty: Penalty) -> Point:
+        """`point.penalised`. The elastic net adds nothing to the null model."""
+        return point if point is self.null and penalty.is_elastic_net else point.penalised(penalty)
+
     def of_columns(self, columns: Any) -> "Survey":
         def take(values: Any) -> Any:
             return None if values is None else values[..., columns]
