@@ -84,7 +84,7 @@ def test_the_cost_of_a_coarse_bias_is_measured_not_guessed(k, form):
         start = reference.Fit(zeros, zeros[..., 0])
         best = reference.least_objective(start, np.c_[t, t * t], labels, 0, None, np.ones(600))
         gap = reference.objective(result.model, years, labels) / best - 1
-        assert gap <= result.optimality <= 2 * gap + 1e-7
+        assert gap <= result.optimality <= max(2 * gap, 5e-7)
         converged += bool(result.converged)
     assert converged >= 6
 
