@@ -92,13 +92,17 @@ def least_objective(start, X, y, l2, l1=None, sample_weight=None):
     ).fun
 
 
-def is_separated(X, y):
-    """Whether some direction raises a row's margin and lowers none, by linear programming."""
+def is_separated(X, y, is_held=None):
+    """Whether some direction raises a row's margin and lowers none, by linear programming.
+
+    It leaves a softmax's weights alone where `is_held`.
+    """
     X, labels = np.asarray(X, float), _one_hot(y, max(int(y.max()) + 1, 2))
     A = np.c_[(X - X.mean(0)) / (X.std(0) + 1e-300), np.ones(len(X))]
     rows, rivals = np.nonzero(labels == 0)
-    signs = (labels[rows] - np.eye(labels.shape[1])[rivals])[:, 1:]
+    signs = (labels[rows] - np.eye(labels.shape[1])[rivals])[:, is_held is None :]
     A = (signs[:, :, None] * A[rows, None]).reshape(len(rows), -1)
+    A = A if is_held is None else A[:, ~np.pad(is_held, ((0, 0), (0, 1))).ravel()]
     solution = scipy.optimize.linprog(-A.sum(0), -A, np.zeros(len(A)), bounds=(-1, 1))
     return (A @ solution.x).max() > 1e-5
 

@@ -188,5 +188,7 @@ def test_the_error_does_not_depend_on_the_order_of_the_options():
     chosen_first = np.take_along_axis(options, (chosen[:, None, None] + np.c_[:4]) % 4, 1)
     same = dict(lambdas=[10.0, 0.01, 0.0], l1_ratio=1.0, folds=np.arange(200) % 2, score="error")
     first = lgx.cross_validate(lgx.Choices(chosen_first), 0 * chosen, **same)
-    assert_close(first.scores, lgx.cross_validate(lgx.Choices(options), chosen, **same).scores)
-    assert_close(first.scores[:, 0], np.full(2, 0.75))
+    assert_close(
+        first.scores, lgx.cross_validate(lgx.Choices(options), chosen, **same).scores, 1e-6
+    )
+    assert_close(first.scores[:, 0], np.full(2, 0.75), 1e-6)

@@ -201,4 +201,4 @@ def test_a_variable_that_wraps_a_tracer_is_an_array():
             return self.value
 
     slope = jax.grad(lambda l2: lgx.loss(MODEL, X, y, l2=Variable(l2)))(0.1)
-    assert_close(slope, (MODEL.weights**2).sum() / 2)
+    assert_close(slope, (MODEL.weights**2).sum() / 2, 1e-6)

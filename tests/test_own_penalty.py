@@ -506,3 +506,47 @@ def test_a_penalty_with_a_constraint_is_in_the_loss_however_its_bound_rounds():
         fit = lgx.fit(table, labels, penalty=FlooredLasso(0.1 + seed / 200), standardize=True)
         penalty = 0.05 * np.asarray(fit.model.weights) @ table.std(0)
         assert_close(fit.loss, reference.objective(fit.model, table, labels, 0) + penalty, 1e-5)
+
+
+class PartialRidge(lgx.SmoothPenalty):
+    strengths: jax.Array
+
+    def value(self, weights):
+        return (self.strengths * weights**2).sum()
+
+
+class PartialLasso(lgx.ProximalPenalty):
+    strengths: jax.Array
+
+    def value(self, weights):
+        return (self.strengths * jnp.abs(weights)).sum()
+
+    def prox(self, weights, step):
+        return jnp.sign(weights) * jnp.maximum(jnp.abs(weights) - step * self.strengths, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("penalty", [PartialRidge, PartialLasso])
+def test_separation_along_the_weights_that_a_penalty_leaves_out(penalty):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        table = np.c_[rng.normal(size=40), rng.random((40, 3)) < [0.3, 0.15, 0.1]]
+        labels, is_held = np.r_[:3, rng.integers(0, 3, 37)], rng.random((3, 4)) < 0.6
+        labels[3:][table[3:, seed % 3 + 1] > 0] = 0
+        strengths = jnp.asarray(is_held * 10 ** rng.uniform(-4, -1))
+        result = fit_quietly(table, labels, n_classes=3, penalty=penalty(strengths))
+        separated = reference.is_separated(table, labels, is_held)
+        assert result.status == (lgx.Status.SEPARATED if separated else lgx.Status.CONVERGED), seed
+
+
+@pytest.mark.slow
+def test_separation_along_tied_weights_is_never_converged():
+    class Differences(lgx.SmoothPenalty):
+        def value(self, weights):
+            return (jnp.diff(weights[..., 1:]) ** 2).sum() / 100
+
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        table = np.c_[rng.normal(size=40), rng.random((40, 3)) < 0.2] * [1, 0.25, 1, 4]
+        labels = np.where(table[:, 1:].any(1), 0, rng.integers(0, 3, 40))
+        assert not fit_quietly(table, labels, n_classes=3, penalty=Differences()).converged

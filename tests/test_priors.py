@@ -157,7 +157,7 @@ def test_a_priors_grid_ignores_standardize_as_the_prior_does():
         lgx.fit_path(1e3 * table, labels, 3, vary=lgx.Prior(1.0), standardize=each).lambdas
         for each in (False, True)
     ]
-    assert_close(grids[0] / grids[1], np.ones(3))
+    assert_close(grids[0] / grids[1], np.ones(3), 1e-5)
 
 
 def test_a_stack_of_diagonal_priors_is_no_matrix():

@@ -81,7 +81,7 @@ def _round_better(
     )
     moved = (columns == column) * move
     coefficients += jnp.where(is_bias, -carried, moved * reciprocal(scale))
-    return coefficients, most_rise(objective, point, jnp.where(is_bias, of_bias, moved))
+    return coefficients, most_rise(objective, survey, point, jnp.where(is_bias, of_bias, moved))
 
 
 def _spacing(x: Array) -> Array:

@@ -96,6 +96,7 @@ class _Model(NamedTuple):
         is_free: whether a vector's whole curvature is below the rounding in the penalty's.
         is_lost: whether it is no dependence for all that, so that damping holds back a real step.
         hidden: the decrement of a weak ridge along it, which that damping hides.
+        damping: its part of the `matrix`, if any.
     """
 
     matrix: Float[Array, "q q"]
@@ -106,6 +107,7 @@ class _Model(NamedTuple):
     is_free: Any = False
     is_lost: Any = False
     hidden: Any = 0
+    damping: Any = None
 
 
 def first_basis(objective: Objective, theta: Theta) -> Basis:
@@ -149,7 +151,7 @@ def step_in_basis(
     theta, q, limits = point.theta, len(basis), tolerances(point.theta.dtype)
     measures = _measure(objective, survey, point, basis, sampled)
     model = _model(objective, survey, theta, basis, measures)
-    matrix, slope, slack, is_linked, masses, is_free, is_lost, hidden = model
+    matrix, slope, slack, is_linked, masses, is_free, is_lost, hidden, damping = model
     is_real = measures.is_real
 
     # Factorise, with each vector scaled to a curvature of one.
@@ -174,6 +176,9 @@ def step_in_basis(
     most = jnp.where(growth < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
     is_resolved &= (~is_real | (cancellation < most)) & jnp.logical_not(is_lost)
     is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, measures.moves > 0)
+    if damping is not None:  # It may hold back a fading pair, which would then seem feasible.
+        (share,) = totals(contract("ab,bc->ac", inverse * unit, damping) * inverse * unit, axis=-1)
+        is_flat |= is_real & (share > _MOST_JITTER)
 
     rounding = ((measures.noise + jnp.abs(slack)) * unit) ** 2
     # Dependences go first. The noisiest go last, so that they are mixed into no other.
@@ -288,8 +293,10 @@ def _damped(
     is_free = diagonal_of(model.matrix) < whole
     is_faint = is_free & (diagonal_of(measures.gram) < in_loss)
     flat = vectors - (measures.is_real & ~is_faint)[:, None] * contrasts
+    damping = inner_products(flat * blur, flat)
     return model._replace(
-        matrix=model.matrix + inner_products(flat * blur, flat),
+        matrix=model.matrix + damping,
+        damping=damping,
         is_free=is_free,
         # The blur keeps a dependence from cancelling to its last digits, but not to half of them.
         is_lost=is_faint & (measures.size * limits.eps > measures.blur),

@@ -85,7 +85,7 @@ def rounding_gap(objective: Objective, point: Point, error: Float[Array, "*k"]) 
     return (jnp.abs(point.gradient[..., -1]) * error + curved).sum()
 
 
-def most_rise(objective: Objective, point: Point, step: Theta) -> Scalar:
+def most_rise(objective: Objective, survey: Survey, point: Point, step: Theta) -> Scalar:
     """Likewise for a short `step` in all coefficients that crosses no kink. It takes a pass."""
     loss, penalty = objective.loss, objective.penalty
 
@@ -101,8 +101,14 @@ def most_rise(objective: Objective, point: Point, step: Theta) -> Scalar:
         return totals(jnp.where(rows.weight > 0, rows.weight * curved, 0))[0]
 
     slope = penalty.least_subgradient(point.theta, point.gradient)
-    (rest,) = totals(jnp.abs(slope * step) + step * penalty.curve(point.theta, step) / 2)
-    return rest + objective.design.reduce(visit, objective.rows) / 2
+    # That slope is of rounded logits, so the true ones may be a little further along.
+    errors = (jnp.finfo(step.dtype).eps / 4 * point.theta) ** 2 * survey.squares
+    rest, blurred = totals(
+        jnp.abs(slope * step) + step * penalty.curve(point.theta, step) / 2,
+        point.variance[..., None] * errors,
+    )
+    root = jnp.sqrt(objective.design.reduce(visit, objective.rows)) + jnp.sqrt(blurred)
+    return rest + root**2 / 2
 
 
 def logit_rounding(mass: Logits, terms: Logits) -> Logits:

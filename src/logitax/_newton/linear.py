@@ -68,7 +68,7 @@ class _Descent(NamedTuple):
     decrement: Float[Array, ""]
     size: Float[Array, ""]  # The residual's.
     wanted: Float[Array, ""]
-    count: Int[Array, ""]
+    turns: Int[Array, ""]
 
 
 def conjugate_gradients(
@@ -90,7 +90,7 @@ def conjugate_gradients(
     most = min(16 * rhs.size, _MOST_ITERATIONS)
 
     def unfinished(s: _Descent) -> Array:
-        return enabled & (s.size > s.wanted) & (s.count < most)
+        return enabled & (s.size > s.wanted) & (s.turns < most)
 
     def iterate(s: _Descent) -> _Descent:
         product = multiply(s.direction)
@@ -104,15 +104,15 @@ def conjugate_gradients(
             residual,
             corrected + size / s.size * s.direction,
             decrement,
-            jnp.where((curved > 0) | (s.count < 0), size, jnp.nan),
-            jnp.where(s.count < 0, 0, tolerance(decrement)),
-            s.count + 1,
+            jnp.where((curved > 0) | (s.turns < 0), size, jnp.nan),
+            jnp.where(s.turns < 0, 0, tolerance(decrement)),
+            s.turns + 1,
         )
 
     zeros, zero = jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype)
     start = _Descent(zeros, rhs, zeros, zero, zero + 1, zero, jnp.int32(-1))
     if not is_long:
         first = precondition(rhs)
-        start = start._replace(direction=first, size=totals(rhs * first)[0], count=jnp.int32(0))
+        start = start._replace(direction=first, size=totals(rhs * first)[0], turns=jnp.int32(0))
     end = while_loop(unfinished, iterate, start, enabled)
     return Solution(end.x, end.decrement, end.size <= end.wanted, end.residual)

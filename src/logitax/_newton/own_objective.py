@@ -6,16 +6,17 @@ own loss or penalty" in docs/mathematics.md.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .._core.arrays import fixed_noise
-from .._core.control import first_of, select, while_loop
+from .._core.control import first_of, while_loop
 from .._core.tolerances import tolerances
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Penalty, Recession, Theta
+from .._penalties import Osculating, Penalty, Recession, Theta
 from .examine import examine
 from .face import Face
 from .hessian import hessian_at
@@ -69,48 +70,78 @@ def decide_existence(
 ) -> tuple[Int[Array, ""], Theta]:
     """Search the data as ever. A direction that turns up must then be one that nothing stops.
 
-    If a proximal term does, the search is repeated among the directions that it leaves open.
+    If the penalty does, the search is repeated among the directions that it seems to leave open.
     """
-    plain, theta, penalty = _as_log_loss(objective, point), point.theta, objective.penalty
-    if penalty.proximal is None:
-        found, runs_off, direction = _search(objective, plain, survey, point, enabled)
+    plain, penalty = _as_log_loss(objective, point), objective.penalty
+    terms = [t for t in (*penalty.smooth, penalty.proximal) if t and not t.is_quadratic]
+    if terms:
+        found, is_proof = _search_open_directions(objective, plain, terms, survey, point, enabled)
     else:
-        stops = Recession.of(penalty.proximal, theta, objective.design.frame.scale)
-        searches = jnp.where(stops.is_one_sided, 2, 1)  # Otherwise the second would be the first.
-
-        def is_stopped(state: tuple[Array, _Found]) -> Array:
-            count, (found, runs_off, _) = state
-            return enabled & (count < searches) & (found == Existence.SEPARATED.value) & ~runs_off
-
-        def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
-            smooth = *plain.penalty.smooth, select(state[0] == 0, stops.on_both_sides(), stops)
-            held = plain.replace(penalty=plain.penalty.replace(smooth=smooth))
-            return state[0] + 1, _search(objective, held, survey, point, is_stopped(state))
-
-        start = jnp.int32(0), _Found(jnp.int32(Existence.SEPARATED.value), jnp.bool_(False), theta)
-        _, (found, runs_off, direction) = while_loop(is_stopped, search, start, enabled, theta)
+        found, is_proof = _search(objective, plain, survey, point, enabled), True
 
     # Where the search cannot know all that stops a direction, a `feasible` Newton step must do.
-    is_known = objective.loss.is_log_loss and all(term.is_quadratic for term in penalty.smooth)
-    feasible &= not (is_known and (penalty.proximal is None or penalty.proximal.is_diagonal))
-    # Along the null space of a matrix, its rounding would hide a fading pair from that step.
-    if (blur := plain.penalty.blur(theta)) is not None:
-        feasible &= ~(blur * direction != 0).any()
+    is_known = objective.loss.is_log_loss and all(term.is_diagonal for term in terms)
+    overlaps = found.existence == Existence.ATTAINED.value
     existence = first_of(
-        (found == Existence.ATTAINED.value, Existence.ATTAINED),
-        (runs_off, Existence.SEPARATED),
-        ((found == Existence.SEPARATED.value) & feasible, Existence.ATTAINED),
+        (overlaps & is_proof, Existence.ATTAINED),
+        (found.runs_off, Existence.SEPARATED),
+        (feasible & ~found.is_doubtful & (not is_known), Existence.ATTAINED),
         otherwise=Existence.UNKNOWN,
     )
-    return existence, direction
+    return existence, found.direction
 
 
 class _Found(NamedTuple):
-    """What holds of the `plain` objective, and whether the whole one `runs_off` in `direction`."""
+    """What holds of the `plain` objective, and whether the whole one `runs_off` in `direction`.
+
+    It `is_doubtful` unless the data overlap or the user's own code stops that direction. So is one
+    in the null space of a matrix, whose rounding would hide a fading pair from Newton's step.
+    """
 
     existence: Int[Array, ""]
     runs_off: Bool[Array, ""]
+    is_doubtful: Bool[Array, ""]
     direction: Theta
+
+
+def _search_open_directions(
+    objective: Objective, plain: Objective, terms: list, survey: Survey, point: Point, enabled: Any
+) -> tuple[_Found, Bool[Array, ""]]:
+    """The last of up to five searches, and whether it had all open directions among its own.
+
+    The first two hold what the diagonal `terms` stop: both ways, and then on either side. The next
+    two also hold the axes that the others stop. The last holds their curvature instead.
+    """
+    theta, scale = point.theta, objective.design.frame.scale
+    known = Recession.of([term for term in terms if term.is_diagonal], theta, scale)
+    holds, needed = [known.on_both_sides(), known], [True, known.is_one_sided]
+    if not all(term.is_diagonal for term in terms):
+        each = Recession.of(terms, theta, scale)
+        holds += [each.on_both_sides(), each]
+        needed += [holds[2].exceeds(holds[0]), each.is_one_sided & each.exceeds(known)]
+    curved = tuple(term for term in terms if not (term.is_diagonal or term.is_proximal))
+    if curved:
+        holds, needed = [*holds, known], [*needed, Osculating(curved, theta, 1).has_links]
+    places, needed = jnp.arange(len(holds), dtype=jnp.int32), jnp.array(needed)
+
+    def are_due(done: Array, last: _Found) -> Array:
+        is_stopped = (last.existence != Existence.ATTAINED.value) & ~last.runs_off
+        is_unproven = (done >= 2) & ~last.runs_off | is_stopped
+        due = jnp.where(places < 4, is_stopped, is_unproven & ~last.is_doubtful)
+        return enabled & needed & due & (places > done)
+
+    def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
+        i = are_due(*state).argmax().astype(jnp.int32)
+        held = [jax.tree.map(lambda *leaves: jnp.stack(leaves)[i], *holds)]
+        held += [Osculating(curved, theta, (i == 4).astype(theta.dtype))] if curved else []
+        penalty = plain.penalty.replace(smooth=(*plain.penalty.smooth, *held))
+        is_due = are_due(*state).any()
+        return i, _search(objective, plain.replace(penalty=penalty), survey, point, is_due)
+
+    no = jnp.bool_(False)
+    start = jnp.int32(-1), _Found(jnp.int32(Existence.UNKNOWN.value), no, ~no, theta)
+    done, found = while_loop(lambda state: are_due(*state).any(), search, start, enabled, theta)
+    return found, done < 2
 
 
 def _search(
@@ -133,24 +164,32 @@ def _search(
     start = jnp.int32(Existence.UNKNOWN.value), Inquiry.start(plain, theta)
     found, inquiry = while_loop(undecided, search, start, enabled, theta)
 
-    def runs_off(direction: Theta) -> tuple[Array, Theta]:
+    def runs_off(direction: Theta) -> tuple[Array, Array, Theta]:
         def visit(block: Block, rows: Rows) -> Array:
             squares = block.squared().times(largest_by_column(direction) ** 2)
             moved = raised_and_lowered(plain, rows, block.times(direction), squares)
             return jnp.stack(moved).sum(1, theta.dtype)
 
-        direction = penalty.project(theta + _FAR * direction) / _FAR - theta / _FAR
-        raised, lowered = plain.design.reduce(visit, plain.rows)
         slack = tolerances(theta.dtype).cancellation * point.size
-        is_free = ~(objective.evaluate(theta + direction).value > point.value + slack)
-        is_free &= penalty.value(theta + _AHEAD * direction) <= penalty.value(theta) + slack
-        is_free &= (found == Existence.SEPARATED.value) | is_unpenalised(plain.penalty, direction)
-        return is_free & (raised > 0) & (lowered == 0), direction
+        ahead = theta + _FAR * direction
+        is_blocked = ((inside := penalty.project(ahead)) != ahead).any()
+        direction = inside / _FAR - theta / _FAR
+        raised, lowered = plain.design.reduce(visit, plain.rows)
+        is_open = penalty.value(theta + _AHEAD * direction) <= penalty.value(theta) + slack
+        is_free = is_open & (is_separated | is_unpenalised(plain.penalty, direction))
+        if not objective.loss.is_log_loss:  # The margins say all there is of the log loss.
+            is_free &= ~(objective.evaluate(theta + direction).value > point.value + slack)
+        return is_free & (raised > 0) & (lowered == 0), is_blocked | ~is_open, direction
 
     # Under a constraint, the fit's own way out may be open where the search's is not.
-    verdicts, directions = lax.map(runs_off, jnp.stack([inquiry.witness, theta]))
+    is_separated = found == Existence.SEPARATED.value
+    verdicts, is_stopped, directions = lax.map(runs_off, jnp.stack([inquiry.witness, theta]))
     direction = jnp.where(verdicts.any(), directions[verdicts.argmax()], inquiry.witness)
-    return _Found(found, verdicts.any(), direction)
+    is_explained = is_separated & (is_stopped[0] | (not objective.loss.is_log_loss))
+    if (blur := plain.penalty.blur(theta)) is not None:
+        is_explained &= ~(blur * direction != 0).any()
+    is_doubtful = ~(is_explained | (found == Existence.ATTAINED.value))
+    return _Found(found, verdicts.any(), is_doubtful, direction)
 
 
 def _as_log_loss(objective: Objective, point: Point) -> Objective:

@@ -46,7 +46,8 @@ class SmoothPenalty(AbstractPenalty):
     Its arrays and floats are traced, so `vmap` maps over them and `grad` reaches them.
 
     Attributes:
-        is_diagonal: optional; whether it is a sum over single weights. Inference then costs less.
+        is_diagonal: optional; whether it is a sum over single weights. Inference and the search
+            for separation then cost less.
     """
 
     is_diagonal: ClassVar[Any] = False

@@ -1,26 +1,24 @@
-"""The ways in which a proximal term lets each coefficient run off, for the search for separation.
+"""Stand-ins for the user's penalties, which the search for separation adds to its barrier.
 
-The directions that it does not stop are its *recession cone* (Rockafellar, 1970, section 8). From
-far away, and with a long enough step, its proximal map is the projection onto that cone. So the
-image of a far point on an axis moves off with it, unless no ray of the cone has a part that way.
-
-A map that mixes the weights may lose them beside so long a step. Only its constraint is probed.
+The directions that a convex penalty does not stop are its *recession cone* (Rockafellar, 1970,
+section 8). That of a sum over single weights is a side or two of each axis, and far points show
+which. Of any other penalty, the axes show some open directions, and its curvature others.
 """
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool
 
+from .._core.arrays import fixed_noise
 from .._core.devices import vary_like
-from .term import Scalar, SmoothTerm, Term, Theta
+from .term import Scalar, SmoothTerm, Theta
 
-_MOST_PROBED = 4096  # Coefficients, each of which takes four proximal maps.
-_FAR = 2**16  # How far out a term is probed, beside the coefficients; and four times that.
-_LEVELLED = 1.1  # An image that grows by less between those two has stopped.
+_FAR = 2**16  # How far out a term is probed, beside the coefficients.
 _LONG = 2.0**70  # With this step, a slope of 1e-15 brings a point back from there.
+_ROUNDING = 1e-3  # A relative change that is far more than a user's own arithmetic would make.
 _WIDTH = 4  # Of the rounded kink, in a scaled column's coefficient. With less, more searches fail.
 
 
@@ -32,34 +30,32 @@ class Recession(SmoothTerm):
     is_diagonal: ClassVar[bool] = True
 
     @staticmethod
-    def of(term: Term, theta: Theta, scale: Array) -> "Recession":
-        """For a term whose coefficients are `scale` times the user's."""
-        distances = jnp.array([1, 4, -1, -4], theta.dtype) * _FAR * (1 + abs(theta / scale).max())
+    def of(terms: Sequence[Any], theta: Theta, scale: Array) -> "Recession":
+        """Where the `terms` push a far point back. Coefficients are `scale` times the user's."""
+        # Of two opposite patterns, one pushes back each weight that is tied to another.
+        pattern = fixed_noise(theta.shape, theta.dtype) / 2
+        far = _FAR * (1 + abs(theta / scale).max()) * scale * jnp.stack([1 + pattern, 1 - pattern])
 
-        def probe(axes: Array) -> Array:
-            def reach(distance: Array) -> Array:
-                point = jnp.where(axes, distance * scale, 0)
-                if term.is_diagonal:
-                    return jnp.abs(term.prox(point, _LONG) / scale)
-                return jnp.abs(term.prox(point) / scale).max()
+        def pushes_back(point: Theta) -> Array:
+            found = jnp.zeros(theta.shape, bool)
+            for term in terms:
+                if term.is_proximal:
+                    found |= term.prox(point, _LONG) / point < 1 - _ROUNDING
+                else:
+                    found |= term.gradient(point) * jnp.sign(point) > 0
+            return found
 
-            images = jax.vmap(reach)(distances)
-            near, far = images[::2], images[1::2]
-            # A penalty that falls without end would carry both points equally far.
-            return (far <= _LEVELLED * near) & (far < distances[0])
-
-        if term.is_diagonal:
-            return Recession(*probe(jnp.ones(theta.shape, bool)))
-        if theta.size > _MOST_PROBED:
-            return Recession(*jnp.zeros((2, *theta.shape), bool))
-        places = jnp.arange(theta.size).reshape(theta.shape)
-        stops = lax.map(lambda place: probe(places == place), places.ravel())
-        return Recession(*stops.T.reshape(2, *theta.shape))
+        return Recession(*jax.vmap(jax.vmap(pushes_back))(jnp.stack([far, -far])).any(1))
 
     @property
     def is_one_sided(self) -> Bool[Array, ""]:
         """Whether any coefficient is stopped on one side alone."""
         return (self.cannot_rise != self.cannot_fall).any()
+
+    def exceeds(self, other: "Recession") -> Bool[Array, ""]:
+        return (self.cannot_rise > other.cannot_rise).any() | (
+            self.cannot_fall > other.cannot_fall
+        ).any()
 
     def on_both_sides(self) -> "Recession":
         """For just the coefficients that are stopped both ways. It is quadratic."""
@@ -88,6 +84,37 @@ class Recession(SmoothTerm):
 
     def covers(self, p: int) -> Bool[Array, " p"]:
         return (self.cannot_rise & self.cannot_fall).reshape(-1, p).all(0)
+
+
+class Osculating(SmoothTerm):
+    """`strength` times the quadratic form whose curvature is that of the `terms` at one point."""
+
+    terms: tuple[SmoothTerm, ...]
+    at: Theta
+    strength: Any
+    is_quadratic: ClassVar[bool] = True
+
+    @property
+    def has_links(self) -> Bool[Array, ""]:
+        """Whether that curvature is not diagonal, by a spot check."""
+        noise = fixed_noise(self.at.shape, self.at.dtype)
+        found, if_diagonal = self.gradient(noise), self.gradient(1 + 0 * noise) * noise
+        return (jnp.abs(found - if_diagonal) > _ROUNDING * jnp.abs(found)).any()
+
+    def value(self, theta: Theta) -> Scalar:
+        return (self.gradient(theta) * theta).sum() / 2
+
+    def gradient(self, theta: Theta) -> Theta:
+        at, theta = vary_like((self.at, theta), self.at, theta)
+        return self.strength * sum(
+            jax.jvp(term.gradient, (at,), (theta,))[1] for term in self.terms
+        )
+
+    def stiffness(self, theta: Theta) -> Theta:
+        return self.strength * sum(term.stiffness(self.at) for term in self.terms) + 0 * theta
+
+    def covers(self, p: int) -> Bool[Array, " p"]:
+        return jnp.zeros(p, bool)
 
 
 def _negative_part(x: Array) -> Array:

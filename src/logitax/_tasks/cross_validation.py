@@ -118,7 +118,7 @@ def cross_validate_silently(
     arguments = request, call.problem, folds, key, Static(score)
     result, scored, present, separating = run(_cross_validate, *arguments, staged=staged)
     final = with_encoder(trim_result(result.fit, call.problem, call.options), call.encoder)
-    result = to_device(eqx.tree_at(lambda cv: cv.fit, result, final))
+    result = eqx.tree_at(lambda cv: cv.fit, result, final)
     if is_traced(result):
         return result, []
     lacking = _describe_lacking(np.asarray(present), classes)
@@ -237,7 +237,7 @@ def _cross_validate(
         kept = walk(fold_request, its_objective, its_survey, lambdas, keep, fold, folds.count + 1)
         return *kept, its_survey.present
 
-    def add_fold(total: Any, fold: Any) -> tuple[Array, _Fold]:
+    def add_fold(total: Any, fold: Any) -> tuple[Any, _Fold]:
         fits, scores, scored, separating, present = run_fold(fold)
         new_total, best_so_far = _add_scores(total, lambdas, fits, scores, scored)
         return new_total, _Fold(
@@ -270,22 +270,22 @@ def _score(score: Static, model: Model, rows: Problem, loss: Likelihood, axis: S
 
 
 def _add_scores(
-    total: Array, lambdas: Array, fits: FitResult, scores: Array, scored: Array
-) -> tuple[Array, Any]:
+    total: Any, lambdas: Any, fits: FitResult, scores: Any, scored: Any
+) -> tuple[Any, Any]:
     """The new total, and this fold's fit at the penalty that was best before it."""
     best, xp = _best(total, lambdas), array_module()
     best_so_far = jax.tree.map(lambda stack: stack[best], fits)
     return total + xp.where(scored & xp.isfinite(scores), constant(scores), np.inf), best_so_far
 
 
-def _best(total: Array, lambdas: Array) -> Array:
+def _best(total: Any, lambdas: Any) -> Any:
     """Of equal scores, the strongest penalty's, whatever the grid's order."""
     return array_module().where(total == total.min(), lambdas, -np.inf).argmax()
 
 
 @np.errstate(all="ignore")  # Failed fits may have any score.
 def _choose(
-    lambdas: Array, scores: Array, status: Array, total: Array, final: FitResult
+    lambdas: Any, scores: Any, status: Any, total: Any, final: FitResult
 ) -> CrossValidation:
     xp = array_module()
     mean, best, found = total / len(scores), _best(total, lambdas), xp.isfinite(total).any()
@@ -295,7 +295,7 @@ def _choose(
         xp.where(found, value, np.nan) for value in (lambdas[best], (lambdas * close).max())
     )
     final = void_if(~found, final) if may_be(found, False) else final
-    return CrossValidation(lambdas, scores, status, best_lambda, lambda_1se, final)
+    return CrossValidation(*to_device((lambdas, scores, status, best_lambda, lambda_1se, final)))
 
 
 @stage

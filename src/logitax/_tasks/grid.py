@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.arrays import as_count
 from .._core.devices import vary_like
@@ -44,7 +44,7 @@ class Grid(Module):
     varied: int = eqx.field(static=True)
     progress: bool = eqx.field(static=True)
 
-    def apply(self, problem: Problem, strength: Array) -> Problem:
+    def apply(self, problem: Problem, strength: ArrayLike) -> Problem:
         if self.varied:
             scaled = (term.replace(strength=strength) for term in problem.terms[-self.varied :])
             return problem.replace(terms=(*problem.terms[: -self.varied], *scaled))
