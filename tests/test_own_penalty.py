@@ -550,3 +550,19 @@ def test_separation_along_tied_weights_is_never_converged():
         table = np.c_[rng.normal(size=40), rng.random((40, 3)) < 0.2] * [1, 0.25, 1, 4]
         labels = np.where(table[:, 1:].any(1), 0, rng.integers(0, 3, 40))
         assert not fit_quietly(table, labels, n_classes=3, penalty=Differences()).converged
+
+
+@pytest.mark.slow
+def test_a_penalty_that_levels_off_stops_no_weight():
+    class SoftHinge(lgx.SmoothPenalty):
+        strength: float
+        is_diagonal = True
+
+        def value(self, weights):
+            return self.strength * (jnp.sqrt(0.01 + weights**2) - weights).sum()
+
+    table, labels = synthetic()
+    table = np.c_[table, (labels == 1) & (np.arange(len(labels)) < 30)]
+    for strength in 0.1, 0.03, 0.01, 1e-3, 1e-4:
+        fit = fit_quietly(table, labels, penalty=SoftHinge(strength))
+        assert fit.status == lgx.Status.SEPARATED

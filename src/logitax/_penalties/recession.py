@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool
 
 from .._core.arrays import fixed_noise
 from .._core.devices import vary_like
+from .._core.tolerances import tolerances
 from .term import Scalar, SmoothTerm, Theta
 
 _FAR = 2**16  # How far out a term is probed, beside the coefficients.
@@ -41,8 +42,10 @@ class Recession(SmoothTerm):
             for term in terms:
                 if term.is_proximal:
                     found |= term.prox(point, _LONG) / point < 1 - _ROUNDING
-                else:
-                    found |= term.gradient(point) * jnp.sign(point) > 0
+                else:  # Where it levels off, terms as large as its other side's slope may cancel.
+                    other = jnp.nan_to_num(jnp.abs(term.gradient(-point / _FAR)), posinf=0)
+                    least = tolerances(theta.dtype).cancellation * other
+                    found |= term.gradient(point) * jnp.sign(point) > least
             return found
 
         return Recession(*jax.vmap(jax.vmap(pushes_back))(jnp.stack([far, -far])).any(1))

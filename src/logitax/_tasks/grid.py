@@ -44,6 +44,7 @@ class Grid(Module):
     varied: int = eqx.field(static=True)
     progress: bool = eqx.field(static=True)
 
+    @np.errstate(all="ignore")  # The fit reports an overflow.
     def apply(self, problem: Problem, strength: ArrayLike) -> Problem:
         if self.varied:
             scaled = (term.replace(strength=strength) for term in problem.terms[-self.varied :])
