@@ -18,7 +18,7 @@ _MOST_UNITS = 16  # In the last place, by which a weight may move to help the bi
 
 
 def user_coefficients(
-    objective: Objective, survey: Survey, point: Point, room: Scalar
+    objective: Objective, survey: Survey, point: Point, room: Scalar | None
 ) -> tuple[Theta, Scalar]:
     """The user's coefficients, with softmax biases that sum to zero, and what they add to the gap.
 
@@ -47,7 +47,7 @@ def user_coefficients(
         lead = _least_lead(objective, survey, theta)
         bias = jnp.where(survey.present, bias, jnp.minimum(lead - shift, 0) + ABSENT_LOGIT)
     found = jnp.where(is_bias, bias[..., None], weights), rounding_gap(objective, point, error)
-    if not objective.is_standard_but_for_priors:
+    if room is None or not objective.is_standard_but_for_priors:
         return found
     needed = (room > 0) & (found[1] > room)
     return when(needed, lambda: _round_better(objective, survey, point, found[0], error), found)

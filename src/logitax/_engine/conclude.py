@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core.control import first_of, keeping_its_rule, select
 from .._core.exact import add_to_last
 from .._core.results import FitResult, Status, void_if
-from .._core.stages import constant, stage
-from .._core.transforms import numpy_promotion
+from .._core.stages import constant, is_staged, may_be, stage
+from .._core.transforms import Static, numpy_promotion
 from .._newton import Existence, Face, is_local_minimum
 from .._objective import Objective, Point, Problem, Survey
 from .._penalties import Scalar, Theta
@@ -30,6 +30,7 @@ class Conclusion(NamedTuple):
         point: the same in the solver's coordinates.
         direction: there, one that separates the data, or zeros.
         succeeded: whether the fit converged, or stopped early as it was asked to.
+        is_coarse: whether only the rounding of its coefficients kept it from converging.
         approaches_optimum: whether it converged or was on its way, so far as is known.
     """
 
@@ -40,6 +41,7 @@ class Conclusion(NamedTuple):
     direction: Theta
     gap: Scalar  # The last guess at it.
     succeeded: Bool[Array, ""]
+    is_coarse: Bool[Array, ""]
     approaches_optimum: Bool[Array, ""]
 
 
@@ -49,16 +51,36 @@ class Solved(NamedTuple):
     end: Conclusion
 
 
-@stage
 def finish(
     problem: Problem, objective: Objective, survey: Survey, options: Options, s: State, inquiry: Any
 ) -> Solved:
-    end = constant(conclude(objective, survey, *constant((options, s, inquiry))))
+    if is_staged():  # Few fits need help with their rounding, so that is compiled only for them.
+        solved = _finish(problem, objective, survey, options, (s, inquiry), Static(False))
+        if not may_be(solved.end.is_coarse, True):
+            return solved
+    return _finish(problem, objective, survey, options, (s, inquiry), Static(True))
+
+
+@stage
+def _finish(
+    problem: Problem,
+    objective: Objective,
+    survey: Survey,
+    options: Options,
+    last: Any,
+    helps: Static,
+) -> Solved:
+    end = constant(conclude(objective, survey, *constant((options, *last)), helps.value))
     return with_derivatives(problem, objective, survey, options, end)
 
 
 def conclude(
-    objective: Objective, survey: Survey, options: Options, s: State, inquiry: Any
+    objective: Objective,
+    survey: Survey,
+    options: Options,
+    s: State,
+    inquiry: Any,
+    helps: bool = True,
 ) -> Conclusion:
     point, bound, penalty = s.point, s.bound, objective.penalty
     tol = options.tolerance(bound.dtype)
@@ -82,7 +104,8 @@ def conclude(
     attained, separated = (
         s.existence == each.value for each in (Existence.ATTAINED, Existence.SEPARATED)
     )
-    coefficients, rounding = user_coefficients(objective, survey, point, tol * point.size - bound)
+    room = tol * point.size - bound
+    coefficients, rounding = user_coefficients(objective, survey, point, room if helps else None)
     bound += rounding
     optimality = jnp.where(bound < point.size, bound / (point.size - bound), jnp.inf)
     converged = s.is_uninterrupted & attained & (optimality <= tol)
@@ -108,6 +131,7 @@ def conclude(
         direction=jnp.where(separated, inquiry.witness, 0),
         gap=s.estimate,
         succeeded=converged | stopped_early,
+        is_coarse=(room > 0) & (rounding > room),
         approaches_optimum=s.is_uninterrupted & ~separated,
     )
 
