@@ -70,7 +70,8 @@ def _finish(
     last: Any,
     helps: Static,
 ) -> Solved:
-    end = constant(conclude(objective, survey, *constant((options, *last)), helps.value))
+    fixed, (s, inquiry) = constant((options, last))
+    end = constant(conclude(objective, survey, fixed, s, inquiry, helps.value))
     return with_derivatives(problem, objective, survey, options, end)
 
 
