@@ -10,7 +10,7 @@ from .._core.exact import reciprocal
 from .._core.kernels import in_turn, totals
 from .._core.tolerances import tolerances
 from .._newton import Existence, may_separate, penalty_bound
-from .._objective import Objective, Point, Survey
+from .._objective import Objective, Point, Survey, may_be_singular
 from .._penalties import Scalar
 from .options import Options
 from .progress import ProgressBar
@@ -29,6 +29,8 @@ class Loop:
     def __init__(self, objective: Objective, survey: Survey, options: Options):
         self.objective, self.survey = objective, survey
         self.options, self.solver = options, options.solver
+        self.frame = objective.design.frame
+        self.spectrum = survey.correlation and survey.correlation.spectrum
         self.limits = tolerances(survey.means.dtype)
         self.tol = options.tolerance(survey.means.dtype)
         self.searches = options.searches and objective.is_standard_but_for_priors
@@ -50,8 +52,9 @@ class Loop:
         """For the body of a loop with this `carry`, so that small arithmetic stays in it."""
         names = "means", "squares", "outlier", "concentration", "entropy"
         moments = {name: getattr(survey, name) for name in names}
-        l2, moments = in_turn((objective.penalty.l2, moments), carry)
         loop = Loop(objective, survey, options)  # From the plain values, so all loops share it.
+        small = objective.penalty.l2, moments, loop.frame, loop.spectrum, loop.least_size
+        l2, moments, loop.frame, loop.spectrum, loop.least_size = in_turn(small, carry)
         loop.objective = objective.replace(penalty=objective.penalty.replace(l2=l2))
         loop.survey = survey._replace(**moments)
         return loop
@@ -71,7 +74,7 @@ class Loop:
 
     def largest_bound(self, s: State) -> Scalar:
         """That ends the fit, with room for its bias to round. Negative until it is polished."""
-        center, scale = self.objective.design.frame
+        center, scale = self.frame
         (taken_up,) = totals(jnp.abs(s.point.theta * (center * reciprocal(scale))))
         rounding = s.point.variance.max() * (self.limits.eps / 2 * taken_up) ** 2
         allowed = self.tol * s.point.size
@@ -112,10 +115,9 @@ class Loop:
                 estimate=jnp.where(is_own, jnp.fmin(s.estimate, forecast), s.estimate),
             )
             # Only Newton's method sees how a weak ridge divides a weight between collinear columns.
-            correlation = self.survey.correlation
-            if correlation is not None and objective.form.matrix and self.solver.has_curvature:
+            if self.spectrum is not None and objective.form.matrix and self.solver.has_curvature:
                 gap = forecast + self.limits.curvature_floor * s.point.size
-                is_loose = is_own & correlation.may_be_singular & (gap * looseness > _LOOSE)
+                is_loose = is_own & may_be_singular(self.spectrum) & (gap * looseness > _LOOSE)
                 is_loose &= self.options.polishes
 
         near = s.estimate <= self.aim(s.steps) * jnp.maximum(s.point.size, self.least_size)

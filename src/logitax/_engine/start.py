@@ -111,7 +111,9 @@ def begin(
     target, moves = null.theta, is_lost
     if guess is not None:
         target, moves = jnp.where(is_lost, target, guess), is_lost | (guess != start.theta).any()
-    step = penalty.project(target) - start.theta
+    step = jnp.zeros_like(target)
+    if target is not start.theta:
+        step = penalty.project(target) - start.theta
     if options.history:
         history = jnp.full(options.history, jnp.nan, start.value.dtype).at[0].set(start.value)
 

@@ -33,6 +33,7 @@ from .step import Inquiry
 _FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
 _UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 _AHEAD = 1024  # Steps along a direction, after which a penalty that stops it has risen.
+_PROOFS, _CURVED = 2, 4  # How many of the searches can prove overlap, and the last one's place.
 
 
 def is_local_minimum(
@@ -125,15 +126,16 @@ def _search_open_directions(
     places, needed = jnp.arange(len(holds), dtype=jnp.int32), jnp.array(needed)
 
     def are_due(done: Array, last: _Found) -> Array:
-        is_stopped = (last.existence != Existence.ATTAINED.value) & ~last.runs_off
-        is_unproven = (done >= 2) & ~last.runs_off | is_stopped
-        due = jnp.where(places < 4, is_stopped, is_unproven & ~last.is_doubtful)
-        return enabled & needed & due & (places > done)
+        overlaps = last.existence == Existence.ATTAINED.value
+        is_decided = last.runs_off | (overlaps & (done < _PROOFS))
+        # Once the data overlap, holding more of the axes can show nothing new.
+        is_due = jnp.where(places == _CURVED, ~last.is_doubtful, ~overlaps)
+        return enabled & ~is_decided & needed & is_due & (places > done)
 
     def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
         i = are_due(*state).argmax().astype(jnp.int32)
         held = [jax.tree.map(lambda *leaves: jnp.stack(leaves)[i], *holds)]
-        held += [Osculating(curved, theta, (i == 4).astype(theta.dtype))] if curved else []
+        held += [Osculating(curved, theta, (i == _CURVED).astype(theta.dtype))] if curved else []
         penalty = plain.penalty.replace(smooth=(*plain.penalty.smooth, *held))
         is_due = are_due(*state).any()
         return i, _search(objective, plain.replace(penalty=penalty), survey, point, is_due)
@@ -141,7 +143,7 @@ def _search_open_directions(
     no = jnp.bool_(False)
     start = jnp.int32(-1), _Found(jnp.int32(Existence.UNKNOWN.value), no, ~no, theta)
     done, found = while_loop(lambda state: are_due(*state).any(), search, start, enabled, theta)
-    return found, done < 2
+    return found, done < _PROOFS
 
 
 def _search(

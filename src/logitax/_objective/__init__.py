@@ -1,5 +1,6 @@
 """The three axes put together: the problem as stated, and the objective that solvers see."""
 
+from .correlation import may_be_singular
 from .form import Form, choose_form
 from .objective import Objective, Point, Rows, make_objective
 from .problem import Problem, is_nonnegative, linear, with_units

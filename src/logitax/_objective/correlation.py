@@ -19,6 +19,7 @@ _LEAST_EIGENVALUE = 1e-5  # A sample's smaller ones would make a preconditioner 
 _LEAST_VARIANCE = 1e-4  # Of a sampled column's mean square. Less than this may be rounding.
 # In entries that a step reads: the cost of each of the matrix's, and of a step that reads none.
 _DECOMPOSITION, _LEAST_STEP = 500, 18_000
+_LEAST_COST = 4  # In steps. Even under a very strong ridge it saves about three.
 _FIRM = 2000  # Mean squares over `l2`, summed. Up to here the ridge settles collinear columns.
 
 
@@ -28,10 +29,10 @@ class Correlation(NamedTuple):
     spectrum: Float[Array, " q"]
     vectors: Float[Array, "q p"]  # In rows.
 
-    @property
-    def may_be_singular(self) -> Bool[Array, ""]:
-        """Columns that are dependent on all rows are so on any sample."""
-        return self.spectrum[0] <= 10 * _LEAST_EIGENVALUE
+
+def may_be_singular(spectrum: Float[Array, " q"]) -> Bool[Array, ""]:
+    """Columns that are dependent on all rows are so on any sample."""
+    return spectrum[0] <= 10 * _LEAST_EIGENVALUE
 
 
 class RowSpan(NamedTuple):
@@ -73,7 +74,7 @@ def correlation_of(
     design, p = objective.design, len(squares)
     cost = _DECOMPOSITION * p * p / (problem.X.size().entries + _LEAST_STEP)  # In steps.
     is_plain = problem.is_standard and not problem.likelihood.shape and design.axis_name is None
-    if is_staged() or cost < 1 or not is_plain:
+    if is_staged() or cost < _LEAST_COST or not is_plain:
         return _correlation(objective, support, None)
     problem = lax.stop_gradient(problem)
     each = squares * design.frame.scale**2 / problem.column_penalty()[0].l2

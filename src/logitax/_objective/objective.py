@@ -153,9 +153,10 @@ class Objective(Module):
         if not (self.loss.by_class or self.form.row_span):
             loss, force, variance = self.loss.forces(z, rows.y, rows.weight)
             value, variance = block.total(pair(loss, variance), rows.weight)
-            gradient = block.weighted_sum(force)
             if means and not self.loss.shape:
-                return value, gradient, variance, None, block.weighted_sum(rows.weight)
+                gradient, sums = block.weighted_sum(pair(force, rows.weight))
+                return value, gradient, variance, None, sums
+            gradient = block.weighted_sum(force)
             # Options have no bias, so nothing is centred on their means.
             return value, gradient, variance, None, *([jnp.zeros_like(gradient)] if means else [])
         terms = self.loss.terms(z, rows.y)

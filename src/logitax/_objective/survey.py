@@ -136,7 +136,9 @@ def _survey(
         lead, opened, closed = offsets
         lead /= jnp.where(present, shares, 1)
         lacking, masked = ~present & (opened > 0), present & (closed > 0)
-    entropy, n_present, n_lacking, n_masked = totals(-shares * log_shares, present, lacking, masked)
+    entropy, n_present, n_lacking, n_masked, concentration = totals(
+        -shares * log_shares, present, lacking, masked, sums[-1] * (1 / len(shares))
+    )
 
     objective = objective.replace(loss=objective.loss.given(present, follows_shares))
     bias = jnp.zeros_like(shares, shape=labels.by_class)
@@ -158,9 +160,9 @@ def _survey(
         row_span=None,
         null=Point(add_to_last(jnp.zeros_like(at_null[1]), bias), *at_null),
         entropy=jnp.where(n_present < 2, 1, entropy),
-        concentration=sums[-1],
+        concentration=concentration,
         # No entry exceeds the root of the sum of squares; 8 allows for uneven weights.
-        outlier=jnp.fmax(8 * jnp.sqrt(totals(squares)[0] / sums[-1]), limits.largest_outlier),
+        outlier=jnp.fmax(8 * jnp.sqrt(totals(squares)[0] / concentration), limits.largest_outlier),
         present=present,
         lacks_class=follows_shares & (n_lacking > 0),
         has_one_class=follows_shares & (n_lacking > 0) & (n_present < 2),

@@ -56,9 +56,8 @@ class Recession(SmoothTerm):
         return (self.cannot_rise != self.cannot_fall).any()
 
     def exceeds(self, other: "Recession") -> Bool[Array, ""]:
-        return (self.cannot_rise > other.cannot_rise).any() | (
-            self.cannot_fall > other.cannot_fall
-        ).any()
+        rises, falls = self.cannot_rise > other.cannot_rise, self.cannot_fall > other.cannot_fall
+        return (rises | falls).any()
 
     def on_both_sides(self) -> "Recession":
         """For just the coefficients that are stopped both ways. It is quadratic."""
