@@ -110,11 +110,13 @@ def _search_open_directions(
 ) -> tuple[_Found, Bool[Array, ""]]:
     """The last of up to five searches, and whether it had all open directions among its own.
 
-    The first two hold what the diagonal `terms` stop: both ways, and then on either side. The next
-    two also hold the axes that the others stop. The last holds their curvature instead.
+    The first two hold what is known to be stopped: both ways, and then on either side. The next two
+    also hold each axis that the `terms` stop. The last holds their curvature instead.
     """
     theta, scale = point.theta, objective.design.frame.scale
     known = Recession.of([term for term in terms if term.is_diagonal], theta, scale)
+    if (proximal := objective.penalty.proximal) and not proximal.is_diagonal:
+        known = known.within(proximal, theta, scale)
     holds, needed = [known.on_both_sides(), known], [True, known.is_one_sided]
     if not all(term.is_diagonal for term in terms):
         each = Recession.of(terms, theta, scale)

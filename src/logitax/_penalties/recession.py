@@ -15,9 +15,10 @@ from jaxtyping import Array, Bool
 from .._core.arrays import fixed_noise
 from .._core.devices import vary_like
 from .._core.tolerances import tolerances
-from .term import Scalar, SmoothTerm, Theta
+from .term import Scalar, SmoothTerm, Term, Theta
 
 _FAR = 2**16  # How far out a term is probed, beside the coefficients.
+_LEVELLED = 1.1  # An image that grows by less, from there to four times as far, has stopped.
 _LONG = 2.0**70  # With this step, a slope of 1e-15 brings a point back from there.
 _ROUNDING = 1e-3  # A relative change that is far more than a user's own arithmetic would make.
 _WIDTH = 4  # Of the rounded kink, in a scaled column's coefficient. With less, more searches fail.
@@ -33,9 +34,7 @@ class Recession(SmoothTerm):
     @staticmethod
     def of(terms: Sequence[Any], theta: Theta, scale: Array) -> "Recession":
         """Where the `terms` push a far point back. Coefficients are `scale` times the user's."""
-        # Of two opposite patterns, one pushes back each weight that is tied to another.
-        pattern = fixed_noise(theta.shape, theta.dtype) / 2
-        far = _FAR * (1 + abs(theta / scale).max()) * scale * jnp.stack([1 + pattern, 1 - pattern])
+        far = _far_points(theta, scale)
 
         def pushes_back(point: Theta) -> Array:
             found = jnp.zeros(theta.shape, bool)
@@ -49,6 +48,24 @@ class Recession(SmoothTerm):
             return found
 
         return Recession(*jax.vmap(jax.vmap(pushes_back))(jnp.stack([far, -far])).any(1))
+
+    def within(self, term: Term, theta: Theta, scale: Array) -> "Recession":
+        """With the coefficients that the constraint in any proximal `term` keeps bounded.
+
+        If the projections of far points v and -v stay bounded, every open direction is orthogonal
+        to v. For a v with no pattern, none then moves a coefficient that v does.
+        """
+        far = _far_points(theta, scale)
+
+        def reaches(axes: Any) -> Array:
+            points = jnp.where(axes, jnp.concatenate([far, -far]), 0)
+            return jnp.abs(jax.vmap(jax.vmap(term.prox))(jnp.stack([points, 4 * points])) / scale)
+
+        near, further = reaches(True)
+        is_bounded = (further <= _LEVELLED * near).all(0)
+        near, further = reaches(is_bounded).reshape(2, 4, -1).max(-1)
+        is_bounded &= (further <= _LEVELLED * near).all()
+        return Recession(self.cannot_rise | is_bounded, self.cannot_fall | is_bounded)
 
     @property
     def is_one_sided(self) -> Bool[Array, ""]:
@@ -117,6 +134,12 @@ class Osculating(SmoothTerm):
 
     def covers(self, p: int) -> Bool[Array, " p"]:
         return jnp.zeros(p, bool)
+
+
+def _far_points(theta: Theta, scale: Array) -> Array:
+    """Two, of opposite patterns. One of them pushes back each weight that is tied to others."""
+    pattern = fixed_noise(theta.shape, theta.dtype) / 2
+    return _FAR * (1 + abs(theta / scale).max()) * scale * jnp.stack([1 + pattern, 1 - pattern])
 
 
 def _negative_part(x: Array) -> Array:
