@@ -88,6 +88,9 @@ def test_levels_follow_the_types_order_and_only_those_that_occur_count():
     assert encoder.names == ("x[9]", "x[10]")
     new = pl.DataFrame({"x": [10.0, 7.0]})
     assert lgx.logits(lgx.LogisticRegression([1.0, 2.0], None, encoder), new).tolist() == [2, 0]
+    doses = pd.DataFrame({"x": [0.1, 0.2, 0.3]})
+    for dtype in "f4", "f8":
+        assert lgx.Encoder.of(doses.astype(dtype), categorical="x").names == ("x[0.2]", "x[0.3]")
 
 
 @pytest.mark.parametrize(
@@ -290,6 +293,7 @@ def test_labels_in_another_order_than_the_weights_are_refused():
     values = pd.Series(np.arange(1.0, 7), NAMES[::-1])
     for options in (
         dict(l2=values),
+        dict(l2=values.rename({NAMES[0]: "spelt otherwise"})),
         dict(penalty=lgx.Bounds(upper=values)),
         dict(penalty=lgx.Quadratic(1.0, values)),
         dict(penalty=lgx.GroupLasso(1.0, values)),

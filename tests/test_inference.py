@@ -143,7 +143,8 @@ def test_one_cluster_is_refused():
     for arguments in [np.zeros(200)], [first, first]:
         with pytest.raises(ValueError, match="one cluster"):
             robust(*arguments)
-    assert np.isnan(jax.jit(robust)(np.zeros(200))).all()
+    for clusters in np.zeros(200), np.r_[np.nan, np.arange(199) % 9]:
+        assert np.isnan(jax.jit(robust)(clusters)).all()
 
 
 def test_leave_one_out_matches_refits():

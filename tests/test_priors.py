@@ -163,3 +163,8 @@ def test_a_priors_grid_ignores_standardize_as_the_prior_does():
 def test_a_stack_of_diagonal_priors_is_no_matrix():
     with pytest.raises(ValueError, match="not a stack of diagonals"):
         lgx.fit(*synthetic(), penalty=jax.vmap(lgx.Prior)(jnp.ones((6, 6))))
+
+
+def test_labels_without_rows_are_refused():
+    with pytest.raises(ValueError, match="no rows"):
+        lgx.fit(X[:0], y, penalty=lgx.Prior(1.0))

@@ -35,6 +35,7 @@ def test_through_padding_and_rows_of_no_weight():
         r"row_data\['sign'\]` must have a leading axis of 200": options
         | dict(row_data=dict(sign=y[1:])),
         "is for a `loss_fn": dict(row_data=data),
+        "survive in float32": options | dict(row_data=1.7e9 + np.arange(200) / 4),
     }.items():
         with pytest.raises(ValueError, match=message):
             lgx.fit(X, y, **changed)

@@ -161,6 +161,8 @@ def test_a_scorer_takes_a_fold_that_lacks_a_class_and_must_take_weights():
     with pytest.warns(UserWarning, match="least populated"), pytest.warns(ConvergenceWarning):
         found = LogisticClassifierCV([0.1, 0.01], scoring="f1_macro").fit(X, np.r_[2, y[1:]])
     assert np.isfinite(found.scores_).all()
+    with pytest.raises(ValueError, match="`scoring` is not finite"):
+        LogisticClassifierCV([0.1, 0.01], scoring=lambda estimator, X, y: -np.inf).fit(X, y)
     unweighted = dict(scoring=lambda estimator, X, y: estimator.score(X, y))
     with pytest.raises(TypeError, match="must take a `sample_weight`"):
         LogisticClassifierCV([0.1], class_weight={0: 1, 1: 2}, **unweighted).fit(X, y)

@@ -127,6 +127,10 @@ def _as_series(column: Any) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    """A whole number reads alike in any type, since one NaN makes pandas' integers floats."""
-    is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
-    return str(int(value)) if is_whole else str(value)  # pyright: ignore[reportArgumentType]
+    """A number reads alike in any type. One NaN makes pandas' integers floats, for instance."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        return str(value)
+    if value % 1 == 0:
+        return str(int(value))  # pyright: ignore[reportArgumentType]
+    narrow = np.float32(float(value))
+    return str(narrow if float(narrow) == value else value)

@@ -80,9 +80,7 @@ def check_rounding(original: Any, problem: Problem, names: Names) -> None:
         size = np.abs(few.astype(float)).max(others)
         suspects = np.flatnonzero(spread_of(few.astype(float)) < _NARROW * size)
         values = exact[..., suspects][rows].astype(float)
-        spread, error = spread_of(values), np.abs(values - np.float32(values)).max(others)
-    erased = (error > _MOST_ERASED * spread) & (error < np.inf)
-    erased &= spread > _CONSTANT * size[suspects]
+        erased = is_erased(values, spread_of(values))
     if erased.any():
         column = describe_column(positions[suspects[erased.argmax()]], names)
         raise ValueError(
@@ -90,6 +88,14 @@ def check_rounding(original: Any, problem: Problem, names: Names) -> None:
             f"Subtract its mean {'in each row ' * bool(X.options)}first, or enable JAX's 64-bit "
             "mode."
         )
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def is_erased(values: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """For each column, which is the last axis: whether float32 would lose much of its `spread`."""
+    others = tuple(range(values.ndim - 1))
+    error, size = np.abs(values - np.float32(values)).max(others), np.abs(values).max(others)
+    return (error > _MOST_ERASED * spread) & (error < np.inf) & (spread > _CONSTANT * size)
 
 
 def _unrounded(original: Any, problem: Problem) -> tuple[Any, Any]:

@@ -55,7 +55,7 @@ def make_problem(
     if d == 0:  # A sparse matrix stores at least one entry.
         X = DenseMatrix(np.zeros((n, 0), X.dtype))
     has_prior = prior_among(penalty) is not None
-    if n == 0 and has_prior and not X.options:  # The same as one row of no weight.
+    if has_prior and not (n or np.size(y) or X.options):  # The same as one row of no weight.
         X, y, sample_weight, offset, n = DenseMatrix(np.zeros((1, d), X.dtype)), [0], [0], None, 1
     if n == 0:
         raise ValueError("`X` has no rows. Check the filter or split that produced it.")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.arrays import as_floats, as_numbers
+from .features import is_erased
 from .tables import column_names, read_table
 
 _GOLDEN = 0.618034  # Its multiples spread evenly over the unit interval.
@@ -24,6 +25,8 @@ def read_row_data(row_data: Any, n: int, dtype: Any) -> Any:
                 "`loss_fn` over what all rows share."
             )
         is_on_host = isinstance(array, np.ndarray)
+        if is_on_host and array.dtype == np.float64 and dtype == np.float32:
+            _check_rounding(array.reshape(n, -1), name)
         array = (np if is_on_host else jnp).moveaxis(array, 0, -1)
         if jnp.issubdtype(array.dtype, jnp.floating):
             return as_floats(array, name, dtype)
@@ -39,6 +42,15 @@ def read_row_data(row_data: Any, n: int, dtype: Any) -> Any:
         return is_list and all(np.isscalar(leaf) for leaf in jax.tree.leaves(node[0]))
 
     return jax.tree.map_with_path(read, row_data, is_leaf=is_a_list_of_numbers)
+
+
+@np.errstate(invalid="ignore")
+def _check_rounding(columns: np.ndarray, name: str) -> None:
+    if is_erased(columns, np.ptp(columns, axis=0)).any():
+        raise ValueError(
+            f"`{name}` varies too little for its size to survive in float32. Subtract its mean "
+            "first, or fit in float64."
+        )
 
 
 def made_up_like(row_data: Any, rows: int) -> Any:

@@ -120,13 +120,17 @@ def check_labels(names: Names, per_weight: dict[str, tuple[Labels, ...]]) -> Non
     orders += [(f"`{name}`", labels) for name, each in per_weight.items() for labels in each]
     for (one, a), (other, b) in itertools.combinations(orders, 2):
         short, long = sorted((a, b), key=len)
-        if long[: len(short)] != short and set(short) <= set(long):
+        shared = set(short) & set(long)
+        moved = {label for pair in zip(a, b, strict=False) if pair[0] != pair[1] for label in pair}
+        moved &= shared
+        # Numbers may only count from another start, unless all of them are shared.
+        if any(isinstance(label, str) or shared == set(short) for label in moved):
             raise _in_another_order(f"An index in {other}", one)
 
 
 def _in_another_order(one: str, other: str) -> ValueError:
     return ValueError(
-        f"{one} has the same labels as {other}, in another order. logitax matches by position. To "
+        f"{one} shares labels with {other}, in another order. logitax matches by position. To "
         "match by label, reorder one with `.loc`; if the positions are right, pass `.to_numpy()`."
     )
 

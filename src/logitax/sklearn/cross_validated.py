@@ -160,11 +160,11 @@ class LogisticClassifierCV(LinearClassifier):
                 probe._keep(result, classes, one_vs_rest=False)
                 scores.append(-_score(scorer, probe, *held_out) if counts else np.nan)
         scores, lambdas = np.reshape(scores, np.shape(status)), np.asarray(whole.lambdas)
-        total = np.nan_to_num(scores.sum(0), nan=np.inf)
+        total = np.fmin(scores.sum(0), np.inf)
         best = np.lexsort((-lambdas, total))[0]  # Of equal scores, the strongest penalty.
         chosen, final = lambdas[best] if total[best] < np.inf else np.nan, whole.fits[best]
         messages = [failures(call, each) for each in (np.array(status), final.status)]
-        messages += ["Or `scoring` is NaN on some fold."] * bool(np.isnan(chosen))
+        messages += ["Or `scoring` is not finite on some fold."] * bool(np.isnan(chosen))
         result: Any = lambdas, scores, status, chosen, np.nan, final
         return lgx.CrossValidation(*result), [(m, lgx.ConvergenceWarning) for m in messages if m]
 

@@ -173,7 +173,9 @@ def _number_clusters(clusters: Any, n: int) -> Any:
 
 
 def _renumber(clusters: Array) -> Array:
-    return jnp.unique(clusters, return_inverse=True, size=len(clusters))[1]
+    """A missing label leaves one cluster, which gives no errors."""
+    places = jnp.unique(clusters, return_inverse=True, size=len(clusters))[1]
+    return jnp.where(jnp.isnan(clusters).any(), 0, places)
 
 
 def _inference(fitted: Fitted, method: _Method) -> Inference:
