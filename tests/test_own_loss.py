@@ -167,7 +167,20 @@ def test_padding_keeps_a_loss_that_is_infinite_at_zero_out_of_a_derivative():
 
 @pytest.mark.slow
 def test_a_class_that_is_always_masked_takes_no_part():
-    X, y = synthetic(k=3)
-    options = dict(n_classes=4, l2=0.1, offset=np.tile([0, 0, 0, -np.inf], (200, 1)))
-    found = lgx.fit(X, y, loss_fn=optax.softmax_cross_entropy, **options)
-    assert_close(found.model.weights, lgx.fit(X, y, **options).model.weights, 1e-3)
+    for seed in range(10):
+        X, y = synthetic(k=3, seed=seed)
+        options = dict(n_classes=4, l2=0.1, offset=np.tile([0, 0, 0, -np.inf], (200, 1)))
+        found = lgx.fit(X, y, loss_fn=optax.softmax_cross_entropy, **options)
+        assert_close(found.model.weights, lgx.fit(X, y, **options).model.weights, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_loss_that_rises_slowly_has_an_optimum():
+    def smoothed(z, y):
+        y = y * (1 - 1e-5) + 5e-6
+        return y * jax.nn.softplus(-z) + (1 - y) * jax.nn.softplus(z)
+
+    labels = np.r_[np.ones(30), np.arange(170) % 2]
+    fit = lgx.fit(np.arange(200)[:, None] < 30, labels, loss_fn=smoothed)
+    assert fit.converged
+    assert_close(fit.model.weights, np.log([2e5]), 1e-2)

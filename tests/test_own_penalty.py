@@ -566,3 +566,39 @@ def test_a_penalty_that_levels_off_stops_no_weight():
     for strength in 0.1, 0.03, 0.01, 1e-3, 1e-4:
         fit = fit_quietly(table, labels, penalty=SoftHinge(strength))
         assert fit.status == lgx.Status.SEPARATED
+
+
+class FusedPairs(lgx.ProximalPenalty):
+    def value(self, weights):
+        return jnp.abs(weights[::2] - weights[1::2]).sum() / 100
+
+    def prox(self, weights, step):
+        half = jnp.clip((weights[::2] - weights[1::2]) / 2, -step / 100, step / 100)
+        return weights - jnp.stack([half, -half], 1).ravel()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "penalty", [FusedPairs(), lgx.Quadratic(np.kron(np.eye(3), [[1, -1], [-1, 1]]) / 100)]
+)
+def test_separation_along_weights_that_must_move_together(penalty):
+    directions = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 1, 1], [1, -1, 0, 0, 0, 0]])
+    for seed in range(60):
+        rng, direction = np.random.default_rng(seed), directions[seed % 3]
+        table, j = rng.integers(-3, 4, (300, 6)), direction.argmax()
+        table[:, j] -= table @ direction  # So that it moves only the first three rows.
+        labels = rng.random(300) < expit(table @ rng.normal(size=6) / 5)
+        table[:3, j], labels[:3] = table[:3, j] + 1, True
+        status = fit_quietly(table * rng.choice([1, 16]), labels, penalty=penalty).status
+        is_open = (direction[::2] == direction[1::2]).all()
+        assert status == (lgx.Status.SEPARATED if is_open else lgx.Status.CONVERGED), seed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("penalty", [PartialRidge, PartialLasso])
+def test_a_penalty_stops_a_column_of_large_numbers(penalty):
+    table, labels = synthetic()
+    is_rare = (labels == 1) & (np.arange(len(labels)) < 60)
+    for size in 1e3, 1e6, 1e9:
+        fit = fit_quietly(np.c_[table, size * is_rare], labels, penalty=penalty(jnp.full(6, 1e-4)))
+        assert fit.status != lgx.Status.SEPARATED

@@ -62,7 +62,7 @@ def _search(objective: Objective, survey: Survey, s: State, inquiry: Any) -> tup
     needed = s.is_uninterrupted & (s.existence == Existence.UNKNOWN.value)
     existence, witness = when(
         needed,
-        lambda: decide_existence(objective, survey, s.point, inquiry.feasible > 0, needed),
+        lambda: decide_existence(objective, survey, s.point, inquiry, needed),
         (s.existence, inquiry.witness),
     )
     return s._replace(existence=existence), inquiry._replace(witness=witness)

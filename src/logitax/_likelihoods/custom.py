@@ -108,7 +108,7 @@ class Custom(Likelihood):
             return dz
         is_open = self.base.open_pairs(curvature[0], Annotated.plain(y))
         mean = (is_open * dz).sum(-2, keepdims=True) / jnp.maximum(is_open.sum(0), 1)
-        return dz - self.ignores_shifts * mean
+        return is_open * (dz - self.ignores_shifts * mean)
 
     def weigh(self, curvature: Any, contrast: Array) -> Array:
         if not self.shape:
@@ -116,7 +116,8 @@ class Custom(Likelihood):
         if contrast.ndim > 2:
             return jax.vmap(self.weigh, (None, 0))(curvature, contrast)
         z, y, damping = curvature
-        return self.balance(_finite(self._times(z, y, contrast)) + damping * contrast)
+        weighed = _finite(self._times(z, y, contrast)) + damping * contrast
+        return self.contrast(curvature, y, weighed)
 
     def convexified(self, amount: Array) -> "Custom":
         return self.replace(convexity=amount)

@@ -1,7 +1,7 @@
 """How inexact a solve by products may be, and what its residual and its damping may hide."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -66,15 +66,25 @@ def solve_tolerance(
     return tolerance
 
 
-def held_back(
-    hessian: Hessian, survey: Survey, step: Theta, decrement: Scalar, slope: Scalar
-) -> tuple[Bool[Array, ""], Scalar]:
+class HeldBack(NamedTuple):
     """Whether the damping, and not the Hessian, limits a step whose slope is more than rounding.
 
     Along exactly collinear columns the damping limits every step, but the rows show no slope.
-    A weak penalty may have one that rounding hides. So the second result is what the slope that
-    the damping leaves would gain, if it held until the coefficients were gone.
+
+    Attributes:
+        perhaps: true also if the slope may be that of the step's other parts. The next will tell.
+        at_stake: a weak penalty may have a slope that rounding hides. This is what the slope that
+            the damping leaves would gain, if it held until the coefficients were gone.
     """
+
+    perhaps: Bool[Array, ""]
+    surely: Bool[Array, ""]
+    at_stake: Scalar
+
+
+def held_back(
+    hessian: Hessian, survey: Survey, step: Theta, decrement: Scalar, slope: Scalar
+) -> HeldBack:
     damping, limits = hessian.damping, tolerances(step.dtype)
     floor = _weakly_held(hessian) * damping * hessian.diagonal
     if (blur := hessian.blur) is not None:  # It hides a weaker ridge.
@@ -89,6 +99,8 @@ def held_back(
     is_barrier = hessian.objective.loss.is_barrier
     rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
     is_real = (held > decrement / _SLIGHT) & (held * held > noise_variance(survey) * rows * length)
+    is_sure = is_real & (held > slope / 4)
+    is_sure |= (damping < limits.curvature_floor) & (held > decrement / 4)
     if is_barrier is not None and blur is not None:  # Its curvature fades below any blur.
-        is_real |= is_barrier & (totals(blur * step * step)[0] > decrement / 4)
-    return is_real | ((damping < limits.curvature_floor) & (held > decrement / 4)), at_stake
+        is_sure |= is_barrier & (totals(blur * step * step)[0] > decrement / 4)
+    return HeldBack(is_real, is_sure, at_stake)

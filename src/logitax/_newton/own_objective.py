@@ -16,21 +16,14 @@ from .._core.control import first_of, while_loop
 from .._core.tolerances import tolerances
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
-from .._penalties import Osculating, Penalty, Recession, Theta
+from .._penalties import Distance, Osculating, Penalty, Recession, Theta, open_part, stops
 from .examine import examine
 from .face import Face
 from .hessian import hessian_at
 from .linear import conjugate_gradients
-from .separation import (
-    MOST_SEARCH_STEPS,
-    Existence,
-    is_unpenalised,
-    largest_by_column,
-    raised_and_lowered,
-)
+from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_and_lowered
 from .step import Inquiry
 
-_FAR = 2.0**30  # A point this many steps along a direction shows whether a constraint ever binds.
 _UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 _AHEAD = 1024  # Steps along a direction, after which a penalty that stops it has risen.
 _PROOFS, _CURVED = 2, 4  # How many of the searches can prove overlap, and the last one's place.
@@ -67,7 +60,7 @@ def is_local_minimum(
 
 
 def decide_existence(
-    objective: Objective, survey: Survey, point: Point, feasible: Any, enabled: Bool[Array, ""]
+    objective: Objective, survey: Survey, point: Point, last: Inquiry, enabled: Bool[Array, ""]
 ) -> tuple[Int[Array, ""], Theta]:
     """Search the data as ever. A direction that turns up must then be one that nothing stops.
 
@@ -76,7 +69,9 @@ def decide_existence(
     plain, penalty = _as_log_loss(objective, point), objective.penalty
     terms = [t for t in (*penalty.smooth, penalty.proximal) if t and not t.is_quadratic]
     if terms:
-        found, is_proof = _search_open_directions(objective, plain, terms, survey, point, enabled)
+        found, is_proof = _search_open_directions(
+            objective, plain, terms, survey, point, last.face, enabled
+        )
     else:
         found, is_proof = _search(objective, plain, survey, point, enabled), True
 
@@ -86,7 +81,7 @@ def decide_existence(
     existence = first_of(
         (overlaps & is_proof, Existence.ATTAINED),
         (found.runs_off, Existence.SEPARATED),
-        (feasible & ~found.is_doubtful & (not is_known), Existence.ATTAINED),
+        ((last.feasible > 0) & ~found.is_doubtful & (not is_known), Existence.ATTAINED),
         otherwise=Existence.UNKNOWN,
     )
     return existence, found.direction
@@ -106,7 +101,13 @@ class _Found(NamedTuple):
 
 
 def _search_open_directions(
-    objective: Objective, plain: Objective, terms: list, survey: Survey, point: Point, enabled: Any
+    objective: Objective,
+    plain: Objective,
+    terms: list,
+    survey: Survey,
+    point: Point,
+    face: Any,
+    enabled: Any,
 ) -> tuple[_Found, Bool[Array, ""]]:
     """The last of up to five searches, and whether it had all open directions among its own.
 
@@ -122,9 +123,10 @@ def _search_open_directions(
         each = Recession.of(terms, theta, scale)
         holds += [each.on_both_sides(), each]
         needed += [holds[2].exceeds(holds[0]), each.is_one_sided & each.exceeds(known)]
-    curved = tuple(term for term in terms if not (term.is_diagonal or term.is_proximal))
+    linking = (term for term in terms if not term.is_diagonal)
+    curved = tuple(Distance(t, face.v - theta, scale) if t.is_proximal else t for t in linking)
     if curved:
-        holds, needed = [*holds, known], [*needed, Osculating(curved, theta, 1).has_links]
+        holds, needed = [*holds, known], [*needed, Osculating(curved, theta, True).has_links]
     places, needed = jnp.arange(len(holds), dtype=jnp.int32), jnp.array(needed)
 
     def are_due(done: Array, last: _Found) -> Array:
@@ -137,7 +139,7 @@ def _search_open_directions(
     def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
         i = are_due(*state).argmax().astype(jnp.int32)
         held = [jax.tree.map(lambda *leaves: jnp.stack(leaves)[i], *holds)]
-        held += [Osculating(curved, theta, (i == _CURVED).astype(theta.dtype))] if curved else []
+        held += [Osculating(curved, theta, i == _CURVED)] if curved else []
         penalty = plain.penalty.replace(smooth=(*plain.penalty.smooth, *held))
         is_due = are_due(*state).any()
         return i, _search(objective, plain.replace(penalty=penalty), survey, point, is_due)
@@ -151,7 +153,7 @@ def _search_open_directions(
 def _search(
     objective: Objective, plain: Objective, survey: Survey, point: Point, enabled: Bool[Array, ""]
 ) -> _Found:
-    theta, penalty = point.theta, objective.penalty
+    theta, penalty, scale = point.theta, objective.penalty, objective.design.frame.scale
 
     def undecided(state: tuple[Array, Inquiry]) -> Array:
         existence, inquiry = state
@@ -174,16 +176,17 @@ def _search(
             moved = raised_and_lowered(plain, rows, block.times(direction), squares)
             return jnp.stack(moved).sum(1, theta.dtype)
 
-        slack = tolerances(theta.dtype).cancellation * point.size
-        ahead = theta + _FAR * direction
-        is_blocked = ((inside := penalty.project(ahead)) != ahead).any()
-        direction = inside / _FAR - theta / _FAR
+        is_bent = False
+        if penalty.proximal is not None:
+            given, direction = direction, open_part(penalty.proximal, theta, direction, scale)
+            rounding = tolerances(theta.dtype).cancellation * jnp.abs(given)
+            is_bent = (jnp.abs(direction - given) > rounding).any()
         raised, lowered = plain.design.reduce(visit, plain.rows)
-        is_open = penalty.value(theta + _AHEAD * direction) <= penalty.value(theta) + slack
-        is_free = is_open & (is_separated | is_unpenalised(plain.penalty, direction))
+        is_open = _is_open(penalty, point, direction, scale)
+        is_free = is_open & (raised > 0) & (lowered == 0)
         if not objective.loss.is_log_loss:  # The margins say all there is of the log loss.
-            is_free &= ~(objective.evaluate(theta + direction).value > point.value + slack)
-        return is_free & (raised > 0) & (lowered == 0), is_blocked | ~is_open, direction
+            is_free &= ~(objective.evaluate(theta + direction).value > point.value + _slack(point))
+        return is_free, is_bent | ~is_open, direction
 
     # Under a constraint, the fit's own way out may be open where the search's is not.
     is_separated = found == Existence.SEPARATED.value
@@ -196,6 +199,26 @@ def _search(
     return _Found(found, verdicts.any(), is_doubtful, direction)
 
 
+def _is_open(penalty: Penalty, point: Point, direction: Theta, scale: Array) -> Bool[Array, ""]:
+    """Whether no part of the penalty rises for ever along `direction`."""
+    theta, limits = point.theta, tolerances(point.theta.dtype)
+    is_open = ~(penalty.covers() & (direction != 0)).any()
+    for term in penalty.smooth:
+        is_open &= ~stops(term, theta, direction, scale)
+    if penalty.proximal is None:
+        return is_open
+    # An iterative `prox` may not manage a long step, so the value must agree, within rounding.
+    error = limits.cancellation * fixed_noise(theta.shape, theta.dtype)
+    moves = _AHEAD * direction * jnp.stack([1 + 0 * error, error, -error])
+    values = jax.vmap(penalty.proximal.value_inside)(theta + moves)
+    return is_open & (values[0] <= values[1:].max() + _slack(point))
+
+
+def _slack(point: Point) -> Array:
+    """A rise that may be the rounding in the user's own code."""
+    return tolerances(point.theta.dtype).cancellation * point.size
+
+
 def _as_log_loss(objective: Objective, point: Point) -> Objective:
     """The ridge problem with the same coefficients covered, and the same logits free to run off."""
     loss: Any = objective.loss
@@ -206,7 +229,7 @@ def _as_log_loss(objective: Objective, point: Point) -> Objective:
         return plain
 
     def relabel(block: Block, rows: Rows) -> tuple[tuple[()], Array]:
-        return (), loss.running_labels(rows.logits(block, theta), rows.y, point.size / 1000)
+        return (), loss.running_labels(rows.logits(block, theta), rows.y, _slack(point))
 
     labels = objective.design.scan(relabel, objective.rows)[1]
     return plain.replace(loss=loss.log_loss, rows=objective.rows._replace(y=labels))

@@ -169,15 +169,15 @@ def checked_by_rows(
     kinked = penalty.kinked_change(theta, direction) if step.kinked is None else step.kinked
     slope = jnp.abs(loss_slope + totals(penalty.smooth_gradient(theta) * direction)[0] + kinked)
 
-    is_held_back, at_stake = held_back(step.hessian, survey, direction, step.decrement, slope)
-    at_stake = at_stake if searching is None else jnp.where(searching, 0, at_stake)
-    is_held_back |= at_stake > limits.default_tol * point.size
+    held = held_back(step.hessian, survey, direction, step.decrement, slope)
+    at_stake = held.at_stake if searching is None else jnp.where(searching, 0, held.at_stake)
+    is_held_back = held.surely | (at_stake > limits.default_tol * point.size)
     lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)
     inquiry = inquiry._replace(damping=jnp.where(is_held_back, lowered, inquiry.damping))
 
     is_smooth = penalty.is_smooth | (searching is not None and searching)
     decrement = jnp.where(is_smooth, jnp.minimum(step.decrement, slope), step.decrement)
-    exact, allowance = step.exact & ~is_held_back, step.allowance + at_stake
+    exact, allowance = step.exact & ~(is_held_back | held.perhaps), step.allowance + at_stake
     if objective.loss.by_class:  # A shift of all classes is too flat for the solve to see.
         shift = objective.best_shift(theta + direction) - (theta + direction)
         direction += shift * penalty.is_smooth

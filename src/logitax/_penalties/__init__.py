@@ -7,5 +7,5 @@ from .interface import ProximalPenalty, SmoothPenalty
 from .penalty import Mask, Penalty, Scalar, Theta
 from .prior import Prior, PriorTerm, factored_prior
 from .quadratic import Quadratic
-from .recession import Osculating, Recession
+from .recession import Distance, Osculating, Recession, open_part, stops
 from .term import SmoothTerm, Term

@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool
 
 from .._core.arrays import fixed_noise
 from .._core.devices import vary_like
+from .._core.exact import power_of_two_near
+from .._core.module import Module
 from .._core.tolerances import tolerances
 from .term import Scalar, SmoothTerm, Term, Theta
 
@@ -105,12 +107,33 @@ class Recession(SmoothTerm):
         return (self.cannot_rise & self.cannot_fall).reshape(-1, p).all(0)
 
 
-class Osculating(SmoothTerm):
-    """`strength` times the quadratic form whose curvature is that of the `terms` at one point."""
+class Distance(Module):
+    """Half the squared distance, in the user's units, from where a proximal `term` is least.
 
-    terms: tuple[SmoothTerm, ...]
+    That set has the term's recession cone, and a long step of `prox` projects onto it. Points are
+    first moved by `push`, to the far side of the constraints that bind the fit.
+    """
+
+    term: Term
+    push: Theta
+    scale: Array
+
+    def gradient(self, theta: Theta) -> Theta:
+        v = theta + self.push
+        return (v - self.term.prox(v, _LONG)) / self.scale**2
+
+    def stiffness(self, theta: Theta) -> Theta:
+        """An upper bound, but zero where `prox` leaves a coefficient alone."""
+        noise = vary_like(fixed_noise(theta.shape, theta.dtype), theta)
+        return (jax.jvp(self.gradient, (theta,), (noise,))[1] != 0) / self.scale**2
+
+
+class Osculating(SmoothTerm):
+    """While it `is_used`, the quadratic form whose curvature is that of the `terms` at a point."""
+
+    terms: tuple[SmoothTerm | Distance, ...]
     at: Theta
-    strength: Any
+    is_used: Any
     is_quadratic: ClassVar[bool] = True
 
     @property
@@ -125,15 +148,43 @@ class Osculating(SmoothTerm):
 
     def gradient(self, theta: Theta) -> Theta:
         at, theta = vary_like((self.at, theta), self.at, theta)
-        return self.strength * sum(
-            jax.jvp(term.gradient, (at,), (theta,))[1] for term in self.terms
-        )
+        products = (jax.jvp(term.gradient, (at,), (theta,))[1] for term in self.terms)
+        return jnp.where(self.is_used, sum(products), 0)
 
     def stiffness(self, theta: Theta) -> Theta:
-        return self.strength * sum(term.stiffness(self.at) for term in self.terms) + 0 * theta
+        diagonals = (term.stiffness(self.at) for term in self.terms)
+        return jnp.where(self.is_used, sum(diagonals), 0) + 0 * theta
 
     def covers(self, p: int) -> Bool[Array, " p"]:
         return jnp.zeros(p, bool)
+
+
+def open_part(term: Term, theta: Theta, direction: Theta, scale: Array) -> Theta:
+    """The nearest direction that a proximal `term` does not stop, from two far points along it."""
+    length = _length_to_far(theta, direction, scale)
+    points = length * jnp.stack([direction, 2 * direction])
+    near, further = jax.vmap(term.prox, (0, None))(points, _LONG)
+    found = (further - near) / length
+    sizes = jnp.abs(found / scale)
+    is_rounding = sizes < tolerances(theta.dtype).cancellation * sizes.max()
+    return jnp.where(is_rounding & (direction == 0), 0, found)
+
+
+def stops(term: SmoothTerm, theta: Theta, direction: Theta, scale: Array) -> Bool[Array, ""]:
+    """Whether it still rises far along `direction`, by more than the rounding of that slope."""
+    move, limits = _length_to_far(theta, direction, scale) * direction, tolerances(theta.dtype)
+    ahead, behind = jax.vmap(term.gradient)(jnp.stack([theta + move, -move / _FAR]))
+    rounding = limits.cancellation * (jnp.abs(ahead) + jnp.nan_to_num(jnp.abs(behind), posinf=0))
+    if term.is_quadratic:  # That of a matrix's entries, in its null space.
+        rounding += limits.eigenvalue_floor * term.stiffness(theta) * jnp.abs(move)
+    return ~((ahead * direction - rounding * jnp.abs(direction)).sum() <= 0)
+
+
+def _length_to_far(theta: Theta, direction: Theta, scale: Array) -> Scalar:
+    """Far in the user's units too, in which a column of large numbers has a tiny weight."""
+    unit = jnp.where(direction != 0, scale, 0).max(initial=1)
+    length = _FAR * (1 + abs(theta / scale).max()) * unit / jnp.abs(direction).max()
+    return power_of_two_near(jnp.nan_to_num(length, posinf=1))
 
 
 def _far_points(theta: Theta, scale: Array) -> Array:
