@@ -252,3 +252,25 @@ def test_a_plain_call_has_a_zero_derivative_in_its_start():
         return lgx.fit(X, y, l2=0.1, init=lgx.LogisticRegression(weights, 0.0)).loss
 
     assert not jax.grad(loss)(jnp.ones(X.shape[1])).any()
+
+
+@pytest.mark.slow
+def test_a_firm_prior_on_the_bias_beside_columns_far_from_zero():
+    Z, y = synthetic(300, 3)
+    center, scale = np.array([2010, 1.7e9, 0]), np.array([5, 1e7, 1])
+    X = np.float32(Z * scale + center)
+
+    def weights(mean):
+        return lgx.fit(X, y, penalty=lgx.Prior(100.0, mean)).model.weights
+
+    found, derivative = jax.jvp(weights, (np.zeros(4, "f4"),), (np.float32(1 / np.r_[scale, 1]),))
+    # The same in float64, in centred and scaled columns.
+    rows, to_user = np.c_[(X - center) / scale, np.ones(300)], np.diag(1 / np.r_[scale, 1])
+    to_user[-1, :-1] = -center / scale
+    theta, prior = np.zeros(4), 100 * to_user.T @ to_user
+    for _ in range(20):
+        p = 1 / (1 + np.exp(-rows @ theta))
+        hessian = rows.T * p * (1 - p) @ rows + prior
+        theta -= np.linalg.solve(hessian, (p - y) @ rows + prior @ theta)
+    expected = np.linalg.solve(hessian, 100 / np.r_[scale, 1] @ to_user)
+    assert_close((found * scale, derivative * scale), (theta[:3], expected[:3]), 1e-3)

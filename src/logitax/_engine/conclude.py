@@ -17,6 +17,7 @@ from .._penalties import Scalar, Theta
 from .coefficients import user_coefficients
 from .derivatives import Optimum, attach_derivatives, forbid_derivatives
 from .options import Options
+from .shift import has_own_shift, of_least_penalty
 from .state import Ending, State
 
 _NEAR = 1e-5  # A fit that ran out of steps further from its infimum is no model to call SEPARATED.
@@ -89,18 +90,9 @@ def conclude(
         # At a saddle the step vanishes too. Only a Cholesky factor would have shown that.
         is_minimum = is_local_minimum(objective, survey, point.theta, inquiry.face, bound < jnp.inf)
         bound = jnp.where(is_minimum, bound, jnp.inf)
-    if (
-        objective.loss.by_class
-        and objective.is_standard
-        and not (penalty.is_smooth and options.solver.has_curvature)
-    ):
-        # A weak penalty's slope along a shift is too small for these solvers to follow.
-        shifted = point.penalised(penalty, -1)._replace(theta=objective.best_shift(point.theta))
-        point = select(
-            s.is_uninterrupted & (bound <= tol * point.size), shifted.penalised(penalty), point
-        )
-    elif objective.loss.by_class and objective.is_standard:
-        point = point._replace(theta=objective.best_shift(point.theta))
+    if objective.loss.by_class:
+        is_proven = s.is_uninterrupted & (bound <= tol * point.size)
+        point = _with_best_shift(objective, options, point, inquiry.face, is_proven)
 
     attained, separated = (
         s.existence == each.value for each in (Existence.ATTAINED, Existence.SEPARATED)
@@ -135,6 +127,25 @@ def conclude(
         is_coarse=(room > 0) & (rounding > room),
         approaches_optimum=s.is_uninterrupted & ~separated,
     )
+
+
+def _with_best_shift(
+    objective: Objective, options: Options, point: Point, face: Face | None, is_proven: Array
+) -> Point:
+    """A weak penalty's slope along a shift of all classes is too small for a solver to follow."""
+    penalty, theta = objective.penalty, point.theta
+    if objective.is_standard:
+        best = objective.best_shift(theta)
+        if penalty.is_smooth and options.solver.has_curvature:  # Its steps had no such part.
+            return point._replace(theta=best)
+    elif has_own_shift(objective):
+        best = of_least_penalty(objective, theta, face)
+        rise = penalty.stated_value(best) - penalty.value(theta)
+        is_proven &= rise <= jnp.finfo(theta.dtype).eps * point.size / 2
+    else:
+        return point
+    shifted = point.penalised(penalty, -1)._replace(theta=best).penalised(penalty)
+    return select(is_proven, shifted, point)
 
 
 def with_derivatives(

@@ -20,6 +20,7 @@ from .._core.transforms import numpy_promotion
 from .._newton import Face, curvature_at, hessian_at, multiply
 from .._objective import Objective, Problem, Survey
 from .._penalties import Theta
+from .shift import free_columns, has_own_shift, shift_against, without_shift
 
 
 class Optimum(NamedTuple):
@@ -80,10 +81,29 @@ def _derivatives(
         # What the kinked part adds. Where it has no slope, the coefficients do not move.
         whole = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty))
         slope += jnp.nan_to_num(whole - objective.penalty.smooth_gradient(theta))
+    if has_own_shift(fixed):
+        solved, theta_dot = theta_dot, _shifted(primals, tangents[0], theta, theta_dot)
+        v_dot = None if v_dot is None else v_dot + (theta_dot - solved)
     value_dot += (slope * theta_dot).sum()
     return outputs, jax.tree.map(
         lambda dot: jnp.where(usable, dot, 0), (theta_dot, value_dot, v_dot)
     )
+
+
+def _shifted(
+    primals: tuple[Problem, Optimum], problem_dot: Problem, theta: Theta, theta_dot: Theta
+) -> Theta:
+    """`theta_dot`, with the shift of all classes that keeps the penalty's slope along it zero."""
+    problem, optimum = primals
+    fixed = optimum.objective
+    free = free_columns(fixed, optimum.theta, optimum.face) & optimum.differentiable
+    theta_dot, objective = without_shift(fixed, theta_dot, free), fixed.restated(problem)
+
+    def pull(problem: Problem, theta: Theta) -> Theta:
+        return fixed.restated(problem).stated_penalty.smooth_gradient(fixed.to_user(theta))
+
+    _, force = eqx.filter_jvp(pull, (problem, theta), (problem_dot, theta_dot))
+    return theta_dot + shift_against(objective, theta, force, free)
 
 
 def _along_face(
@@ -128,7 +148,9 @@ def _solve(
     # The sampled correlations precondition a smooth fit well. They would mislead on a face.
     form_matrix = objective.form.matrix and not objective.penalty.is_smooth
     hessian, _ = hessian_at(optimum.objective, optimum.survey, fixed, form_matrix)
-    accuracy = tolerances(rhs.dtype).derivative_accuracy
+    if has_own_shift(objective):  # It is found afterwards, so its rounding need not be magnified.
+        hessian = hessian._replace(shift_share=1.0)
+    accuracy = tolerances(rhs.dtype).derivative_accuracy * hessian.least_share()
 
     def restrict(vector: Theta) -> Theta:
         return vector if active is None else jnp.where(active, vector, 0)

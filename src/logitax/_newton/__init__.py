@@ -15,6 +15,7 @@ from .hessian import (
     multiply,
     multiply_loss,
 )
+from .linear import conjugate_gradients
 from .own_objective import decide_existence, is_local_minimum
 from .preconditioner import assuming_even_curvature
 from .separation import MOST_SEARCH_STEPS, Existence, known_existence, may_separate

@@ -19,7 +19,6 @@ from .preconditioner import Preconditioner, from_moments
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
 _MOST_DRIFT = 0.03  # Of a column's curvature. With more, a kept matrix guides to the wrong face.
-_SHIFT_DAMPING = 1024  # A shift of all classes is damped this many times less than a contrast.
 
 
 def check_matrix_size(size: int, asker: str, alternative: str) -> None:
@@ -89,6 +88,7 @@ class Hessian(NamedTuple):
         damping: solves add this many times the diagonal, so that rounding in the gradient along
             exactly collinear columns cannot make a long step.
         blur: None, or a diagonal that is added so that no rounding makes a step's model concave.
+        shift_share: of the `damping`, what a shift of all classes gets beside a smooth term.
     """
 
     objective: Objective
@@ -99,6 +99,7 @@ class Hessian(NamedTuple):
     matrix: Float[Array, "size size"] | None
     damping: Any
     blur: Theta | None = None
+    shift_share: Any = 1 / 1024
 
     def times(self, vector: Theta) -> Theta:
         product = multiply(self.objective, self.theta, self.curvature, vector)
@@ -135,6 +136,15 @@ class Hessian(NamedTuple):
         matrix = growth() * kept.matrix + _penalty_matrix(objective, self.theta)
         return self._replace(matrix=matrix), kept
 
+    def least_share(self) -> Any:
+        """Of the preconditioner's curvature, what is left where terms that link weights cancel."""
+        linking = [t.stiffness(self.theta) for t in self.objective.penalty.smooth if t.links]
+        if not linking:
+            return 1.0
+        whole = self.preconditioner.diagonal
+        shares = jnp.where(whole > 0, 1 - sum(linking) / whole, 1)
+        return jnp.maximum(shares.min(), tolerances(whole.dtype).eps)
+
     def times_roughly(self, vector: Theta) -> Theta:
         if self.matrix is None:
             return self.times(vector)
@@ -148,7 +158,7 @@ class Hessian(NamedTuple):
         if not (self.objective.penalty.smooth and loss.by_class):
             return floor * vector
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
-        return loss.balance(floor * loss.balance(vector)) + floor / _SHIFT_DAMPING * vector
+        return loss.balance(floor * loss.balance(vector)) + self.shift_share * floor * vector
 
     def solve(
         self, rhs: Theta, active: Mask, tolerance: Callable[[Array], Array], enabled: Any = True

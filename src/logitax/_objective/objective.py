@@ -213,6 +213,11 @@ class Objective(Module):
 
     # The user's own coordinates.
 
+    @property
+    def stated_penalty(self) -> Penalty:
+        center, scale = self.design.frame
+        return self.penalty.for_columns_divided_by(1 / scale).for_columns_less(-center)
+
     def to_user(self, theta: Theta) -> Theta:
         center, scale = self.design.frame
         coefficients = theta / scale

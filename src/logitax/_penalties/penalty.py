@@ -123,11 +123,13 @@ class Penalty(Module):
         """
         limits, parts = tolerances(theta.dtype), []
         for term in self.smooth:
-            # A prior's bias links the centred columns, and a shift of all classes can leave it
-            # alone. Its terms cancel before they are squared, so it needs far less.
-            if term.is_convex and (not term.is_diagonal or (term.reaches_bias and theta.ndim == 2)):
-                share = limits.curvature_floor if term.is_diagonal else _ROUNDINGS * limits.eps
-                parts.append(share * term.stiffness(theta) * ~term.covers(theta.shape[-1]))
+            if term.is_convex and not term.is_diagonal:
+                share = _ROUNDINGS * limits.eps * ~term.covers(theta.shape[-1])
+                parts.append(share * term.stiffness(theta))
+            elif term.reaches_bias and theta.ndim == 2:
+                # A prior's bias links the centred columns, and a shift of all classes can leave it
+                # alone. Its terms cancel before they are squared, so it needs far less.
+                parts.append(limits.curvature_floor * term.stiffness(theta))
         return sum(parts) if parts else None
 
     # The kinked part.
