@@ -59,9 +59,8 @@ def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> T
     is_pulled = jnp.abs(objective.loss.without_absent(slopes).sum(0)) > rounding
     moved = theta + shift_against(objective, theta, slopes, free & is_pulled)
     back = penalty.project(moved) - moved
-    return penalty.project(
-        moved + _in_each_class(objective, theta, back.max(0, initial=0) + back.min(0, initial=0))
-    )
+    back = back.max(0, initial=0) + back.min(0, initial=0)
+    return penalty.project(moved + _in_each_class(objective, theta, back))
 
 
 def shift_against(objective: Objective, theta: Theta, force: Theta, free: Columns) -> Theta:

@@ -16,7 +16,8 @@ from .hessian import (
     multiply_loss,
 )
 from .linear import conjugate_gradients
-from .own_objective import decide_existence, is_local_minimum
+from .own_objective import decide_existence
 from .preconditioner import assuming_even_curvature
+from .saddle import is_local_minimum
 from .separation import MOST_SEARCH_STEPS, Existence, known_existence, may_separate
 from .step import Inquiry

@@ -1,9 +1,10 @@
-"""The further evidence that the user's own loss or penalty calls for.
+"""Whether an optimum exists, under a loss or a penalty of the user's.
 
-The loss need not be convex, and either may stop a direction that separates the data. See "Your
-own loss or penalty" in docs/mathematics.md.
+Either may stop a direction that separates the data. See "Your own loss or penalty" in
+docs/mathematics.md.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 import jax
@@ -18,45 +19,20 @@ from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Distance, Osculating, Penalty, Recession, Theta, open_part, stops
 from .examine import examine
-from .face import Face
-from .hessian import hessian_at
-from .linear import conjugate_gradients
 from .separation import MOST_SEARCH_STEPS, Existence, largest_by_column, raised_and_lowered
 from .step import Inquiry
 
-_UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 _AHEAD = 1024  # Steps along a direction, after which a penalty that stops it has risen.
-_PROOFS, _CURVED = 2, 4  # How many of the searches can prove overlap, and the last one's place.
 
 
-def is_local_minimum(
-    objective: Objective, survey: Survey, theta: Theta, face: Face | None, enabled: Bool[Array, ""]
-) -> Bool[Array, ""]:
-    """Whether no direction on the face curves downward, beyond rounding.
+class _Held(enum.IntEnum):
+    """What each search keeps from running off. Only the first two can prove overlap."""
 
-    Conjugate gradients cannot reduce a residual along such a direction without meeting it.
-    """
-    hessian, _ = hessian_at(objective, survey, theta)
-    if face is None:
-        active = objective.penalty.active(theta)
-        unit = jnp.where(
-            (hessian.diagonal > 0) & (active is None or active), lax.rsqrt(hessian.diagonal), 0
-        )
-        times = hessian.times
-    else:
-        unit = lax.rsqrt(1 + face.steps * hessian.diagonal)
-        jacobian = face.jacobian(objective.penalty)
-
-        def times(vector: Theta) -> Theta:
-            return face.product(jacobian, hessian.times, vector)
-
-    return conjugate_gradients(
-        lambda x: unit * times(unit * x) + tolerances(theta.dtype).downward_curvature * x,
-        lambda residual: residual,
-        fixed_noise(theta.shape, theta.dtype),
-        lambda decrement: jnp.full_like(decrement, _UNMET),
-        enabled,
-    ).accurate
+    KNOWN_BOTH_WAYS = 0  # The coefficients that are known to be stopped.
+    KNOWN_ON_A_SIDE = 1
+    AXES_BOTH_WAYS = 2  # Each that the terms stop when it moves alone.
+    AXES_ON_A_SIDE = 3
+    CURVATURE = 4  # The directions in which the terms curve.
 
 
 def decide_existence(
@@ -109,11 +85,7 @@ def _search_open_directions(
     face: Any,
     enabled: Any,
 ) -> tuple[_Found, Bool[Array, ""]]:
-    """The last of up to five searches, and whether it had all open directions among its own.
-
-    The first two hold what is known to be stopped: both ways, and then on either side. The next two
-    also hold each axis that the `terms` stop. The last holds their curvature instead.
-    """
+    """The last of the searches that were needed, and whether its overlap would be a proof."""
     theta, scale = point.theta, objective.design.frame.scale
     known = Recession.of([term for term in terms if term.is_diagonal], theta, scale)
     if (proximal := objective.penalty.proximal) and not proximal.is_diagonal:
@@ -131,15 +103,15 @@ def _search_open_directions(
 
     def are_due(done: Array, last: _Found) -> Array:
         overlaps = last.existence == Existence.ATTAINED.value
-        is_decided = last.runs_off | (overlaps & (done < _PROOFS))
+        is_decided = last.runs_off | (overlaps & (done <= _Held.KNOWN_ON_A_SIDE.value))
         # Once the data overlap, holding more of the axes can show nothing new.
-        is_due = jnp.where(places == _CURVED, ~last.is_doubtful, ~overlaps)
+        is_due = jnp.where(places == _Held.CURVATURE.value, ~last.is_doubtful, ~overlaps)
         return enabled & ~is_decided & needed & is_due & (places > done)
 
     def search(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
         i = are_due(*state).argmax().astype(jnp.int32)
         held = [jax.tree.map(lambda *leaves: jnp.stack(leaves)[i], *holds)]
-        held += [Osculating(curved, theta, i == _CURVED)] if curved else []
+        held += [Osculating(curved, theta, i == _Held.CURVATURE.value)] if curved else []
         penalty = plain.penalty.replace(smooth=(*plain.penalty.smooth, *held))
         is_due = are_due(*state).any()
         return i, _search(objective, plain.replace(penalty=penalty), survey, point, is_due)
@@ -147,7 +119,7 @@ def _search_open_directions(
     no = jnp.bool_(False)
     start = jnp.int32(-1), _Found(jnp.int32(Existence.UNKNOWN.value), no, ~no, theta)
     done, found = while_loop(lambda state: are_due(*state).any(), search, start, enabled, theta)
-    return found, done < _PROOFS
+    return found, done <= _Held.KNOWN_ON_A_SIDE.value
 
 
 def _search(

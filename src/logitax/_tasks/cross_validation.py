@@ -221,7 +221,7 @@ def _cross_validate(
     lambdas = choose_lambdas(request.grid, whole.problem, objective, survey, options)
     lambdas = array_module().asarray(lambdas)
 
-    def run_fold(fold: Any) -> tuple:
+    def add_fold(total: Any, fold: Any) -> tuple[Any, _Fold]:
         training, held_out = _split(problem, padded_folds, fold)
         if score.value.is_users:
             _, held_out = _split(unpadded, folds, fold)
@@ -235,14 +235,9 @@ def _cross_validate(
             return solved.result, value, solved.end.succeeded, solved.separating
 
         kept = walk(fold_request, its_objective, its_survey, lambdas, keep, fold, folds.count + 1)
-        return *kept, its_survey.present
-
-    def add_fold(total: Any, fold: Any) -> tuple[Any, _Fold]:
-        fits, scores, scored, separating, present = run_fold(fold)
-        new_total, best_so_far = _add_scores(total, lambdas, fits, scores, scored)
-        return new_total, _Fold(
-            scores, fits.status, scored, separating, present, total, best_so_far
-        )
+        (fits, scores, scored, separating), present = kept, its_survey.present
+        new_total, best = _add_scores(total, lambdas, fits, scores, scored)
+        return new_total, _Fold(scores, fits.status, scored, separating, present, total, best)
 
     # The last "fold" holds out nothing. It gives the final fit, from the same compiled code.
     reads = [survey.null, problem.penalty, problem.terms, request.grid, options.settings(), lambdas]
@@ -269,6 +264,7 @@ def _score(score: Static, model: Model, rows: Problem, loss: Likelihood, axis: S
     return score.value(trim_model(model, held_out), held_out, axis.value)
 
 
+@np.errstate(over="ignore")
 def _add_scores(
     total: Any, lambdas: Any, fits: FitResult, scores: Any, scored: Any
 ) -> tuple[Any, Any]:
