@@ -15,7 +15,7 @@ import optax
 import pytest
 import reference
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, make_mesh, replaced, slow_but, synthetic
+from support import assert_close, make_mesh, replaced, slow_but, synthetic, thorough
 
 import logitax as lgx
 
@@ -226,3 +226,26 @@ def test_a_loss_and_clusters_trace_under_an_explicit_mesh():
 
     with jax.set_mesh(mesh):
         assert jax.eval_shape(errors, *arrays).shape == (6, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["rows", thorough("strengths")])
+@pytest.mark.parametrize(
+    "penalty", [lambda s: lgx.GroupLasso(s, [0, 0, 1, 1, 2]), thorough(lgx.Prior)]
+)
+def test_a_gradient_through_a_softmaxs_penalty_under_shard_map(penalty, split):
+    (X, y), strengths = synthetic(k=3), np.float32([0.01, 0.02, 0.03, 0.04])
+    axis_name, of_rows = ("i", jax.P("i")) if split == "rows" else (None, jax.P())
+    of_strengths = jax.P() if split == "rows" else jax.P("i")
+
+    def weights(strengths, X, y, axis_name=axis_name):
+        fit = functools.partial(lgx.fit, X, y, n_classes=3, axis_name=axis_name)
+        return jax.vmap(lambda s: fit(penalty=penalty(s)).model.weights[0, 0])(strengths)
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda s: function(s, X, y).sum()))(strengths)
+
+    auto = make_mesh((4,), ("i",), axis_types=(AxisType.Auto,))
+    specs = dict(in_specs=(of_strengths, of_rows, of_rows), out_specs=of_strengths)
+    expected = gradient(functools.partial(weights, axis_name=None))
+    assert_close(gradient(jax.shard_map(weights, mesh=auto, **specs)), expected, 1e-3)

@@ -88,6 +88,8 @@ def test_levels_follow_the_types_order_and_only_those_that_occur_count():
     assert encoder.names == ("x[9]", "x[10]")
     new = pl.DataFrame({"x": [10.0, 7.0]})
     assert lgx.logits(lgx.LogisticRegression([1.0, 2.0], None, encoder), new).tolist() == [2, 0]
+    prices = pd.DataFrame({"x": [0.5, 300000.12, 300000.125]})
+    assert lgx.Encoder.of(prices, categorical="x").names == ("x[300000.12]", "x[300000.125]")
     doses = pd.DataFrame({"x": [0.1, 0.2, 0.3]})
     for dtype in "f4", "f8":
         assert lgx.Encoder.of(doses.astype(dtype), categorical="x").names == ("x[0.2]", "x[0.3]")

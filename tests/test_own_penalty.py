@@ -602,3 +602,25 @@ def test_a_penalty_stops_a_column_of_large_numbers(penalty):
     for size in 1e3, 1e6, 1e9:
         fit = fit_quietly(np.c_[table, size * is_rare], labels, penalty=penalty(jnp.full(6, 1e-4)))
         assert fit.status != lgx.Status.SEPARATED
+
+
+class Linex(lgx.SmoothPenalty):
+    def value(self, weights):
+        return (jnp.exp(weights) - weights - 1).sum() / 1000
+
+
+class Barrier(lgx.ProximalPenalty):
+    def value(self, weights):
+        return (weights - jnp.log(jnp.maximum(weights, 0)) - 1).sum() / 100
+
+    def prox(self, weights, step):
+        moved = weights - step / 100
+        return (moved + jnp.sqrt(moved * moved + step / 25)) / 2  # A very long step overflows.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("penalty", "sign"), [(Linex(), -1), (Barrier(), 1)])
+def test_a_penalty_that_is_far_steeper_on_one_side_stops_both(penalty, sign):
+    column = synthetic()[0][:, :1]
+    fit = fit_quietly(np.c_[column, column], sign * column[:, 0] > 0, penalty=penalty)
+    assert fit.status != lgx.Status.SEPARATED and fit.optimality < 1e-6

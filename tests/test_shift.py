@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, synthetic, thorough
+from support import assert_close, fit_quietly, synthetic, thorough
 
 import logitax as lgx
 
@@ -31,12 +31,13 @@ CASES = dict(
     own=(lambda s: dict(penalty=Ridge(0.01 * UNEVEN**s)), UNEVEN, 0),
     prior=(lambda s: dict(penalty=lgx.Prior(s * np.array([1, 1, 1, 1e-4]))), 1, 0),
     bounds=(lambda s: dict(l2=0.01, penalty=lgx.Bounds(-0.2 * s, 0.2)), 1, 0),
+    matrix=(lambda s: dict(penalty=lgx.Prior(0.01 * s * np.eye(4))), 1, 0),
     groups=(lambda s: dict(penalty=lgx.GroupLasso(0.01 * s)), 1, 0),
 )
 
 
 @pytest.mark.parametrize(
-    "case", ["mean", "own", "bounds", *map(thorough, ["by_class", "prior", "groups"])]
+    "case", ["mean", "own", "bounds", *map(thorough, ["by_class", "prior", "matrix", "groups"])]
 )
 def test_it_is_that_of_least_penalty_and_has_the_right_derivative(float64, case):
     options, precision, mean = CASES[case]
@@ -57,3 +58,45 @@ def test_it_is_that_of_least_penalty_and_has_the_right_derivative(float64, case)
         np.stack([readout(t, np.float64(X))[0] for t in h * np.eye(2)], 1) for h in (1e-3, -1e-3)
     )
     assert_close(derivative, (up - down) / 2e-3, 1e-3)
+
+
+@pytest.mark.parametrize("bounds", [None, thorough(lgx.Bounds(-50.0))])
+def test_the_pull_of_a_lasso_moves_it(float64, bounds):
+    @jax.jit
+    def weights(l1):
+        l1 = l1 * np.ones(3 if bounds else (3, 3))
+        return lgx.fit(np.float64(Z), y, n_classes=3, l2=0.1, l1=l1, penalty=bounds).model.weights
+
+    expected = (weights(0.005 + 1e-6) - weights(0.005 - 1e-6)) / 2e-6
+    assert np.abs(expected.sum(0)).max() > 1
+    assert_close(jax.jacfwd(weights)(0.005), expected, 1e-5)
+
+
+def test_its_variance_spoils_no_draw_and_no_error_of_a_bias(float64):
+    def inferred(X):
+        model = lgx.fit(X, y, n_classes=3, l2=1e-4).model
+        draws = lgx.laplace_samples(jax.random.key(0), model, X, y, 4000, l2=1e-4)
+        probabilities = jax.vmap(lgx.predict_proba, (0, None))(draws, X[0])
+        return lgx.summary(model, X, y, l2=1e-4).standard_error[:, -1], probabilities.std(0)
+
+    (errors, spread), exact = inferred(X), inferred(np.float64(X))
+    assert_close(errors, exact[0], 1e-3)
+    assert_close(spread / np.float32(exact[1]), np.ones(3), 0.1)
+
+
+def test_a_class_without_rows_spoils_no_interval():
+    def interval(k):
+        model = fit_quietly(X, y, n_classes=k, l2=1e-4).model
+        return lgx.predict_interval(model, lgx.summary(model, X, y, l2=1e-4), X[:5])
+
+    found = interval(4)
+    assert_close(found[:, :3], interval(3), 1e-3)
+    assert np.isnan(found[:, 3]).all()
+
+
+def test_the_evidence_under_a_matrix_prior_beside_a_timestamp():
+    def evidence(precision):
+        options = dict(penalty=lgx.Prior(precision))
+        return lgx.log_evidence(lgx.fit(X, y == 0, **options).model, X, y == 0, **options)
+
+    assert_close(evidence(0.01 * np.eye(4)), evidence(0.01), 1e-5)

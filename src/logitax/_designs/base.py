@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from .._core.devices import AxisName
+from .._core.exact import add_to_last
 from .._core.kernels import contract
 from .._core.module import Module
 
@@ -32,6 +33,13 @@ class Frame(NamedTuple):
     def with_bias(self, bias: bool) -> "Frame":
         extra = (0, int(bias))
         return Frame(jnp.pad(self.center, extra), jnp.pad(self.scale, extra, constant_values=1))
+
+    def to_user(self, theta: Float[Array, "*k p"]) -> Float[Array, "*k p"]:
+        coefficients = theta / self.scale
+        return add_to_last(coefficients, -(coefficients * self.center).sum(-1))
+
+    def from_user(self, coefficients: Float[Array, "*k p"]) -> Float[Array, "*k p"]:
+        return add_to_last(coefficients * self.scale, (coefficients * self.center).sum(-1))
 
 
 class Span(NamedTuple):

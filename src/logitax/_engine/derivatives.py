@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.control import keeping_its_rule
+from .._core.control import keeping_its_rule, symmetric_solve
 from .._core.devices import vary_like
 from .._core.kernels import totals
 from .._core.tolerances import tolerances
@@ -20,7 +20,7 @@ from .._core.transforms import numpy_promotion
 from .._newton import Face, curvature_at, hessian_at, multiply
 from .._objective import Objective, Problem, Survey
 from .._penalties import Theta
-from .shift import free_columns, has_own_shift, shift_against, without_shift
+from .shift import free_columns, has_own_shift, pull_at, shift_against, without_shift
 
 
 class Optimum(NamedTuple):
@@ -100,7 +100,7 @@ def _shifted(
     theta_dot, objective = without_shift(fixed, theta_dot, free), fixed.restated(problem)
 
     def pull(problem: Problem, theta: Theta) -> Theta:
-        return fixed.restated(problem).stated_penalty.smooth_gradient(fixed.to_user(theta))
+        return pull_at(fixed.restated(problem), theta)
 
     _, force = eqx.filter_jvp(pull, (problem, theta), (problem_dot, theta_dot))
     return theta_dot + shift_against(objective, theta, force, free)
@@ -150,7 +150,6 @@ def _solve(
     hessian, _ = hessian_at(optimum.objective, optimum.survey, fixed, form_matrix)
     if has_own_shift(objective):  # It is found afterwards, so its rounding need not be magnified.
         hessian = hessian._replace(shift_share=1.0)
-    accuracy = tolerances(rhs.dtype).derivative_accuracy * hessian.least_share()
 
     def restrict(vector: Theta) -> Theta:
         return vector if active is None else jnp.where(active, vector, 0)
@@ -164,14 +163,14 @@ def _solve(
         return face.product(face.jacobian(objective.penalty), times, vector)
 
     def tolerance(decrement: Array) -> Array:
-        return accuracy * decrement
+        return tolerances(rhs.dtype).derivative_accuracy * hessian.least_share() * decrement
 
-    def solve(_: Any, vector: Theta) -> Theta:
+    def solve(vector: Theta) -> Theta:
         size = totals(jnp.abs(vector))[0]  # Squares of a tiny cotangent would underflow.
         unit = vector / jnp.where(size > 0, size, 1)
-        if optimum.face is None:
+        if fixed_face is None:
             return size * hessian.solve(unit, active, tolerance).x
-        return size * optimum.face.solver(hessian)(unit, tolerance, True).x
+        return size * fixed_face.solver(hessian)(unit, tolerance, True).x
 
     def agree(vector: Theta) -> Theta:
         # Changes nothing going forward. Transposed, it gives all devices the same system to
@@ -179,10 +178,11 @@ def _solve(
         axis_name = objective.design.axis_name
         return vector if axis_name is None else lax.pmean(vector, axis_name)
 
-    # Under `shard_map`, `custom_linear_solve` wants everything it touches to vary alike.
-    operands = objective, theta, curvature, hessian, active, agree(restrict(rhs))
-    objective, point, curvature, hessian, active, rhs = vary_like(operands, operands)
-    solution = lax.custom_linear_solve(product, rhs, solve, symmetric=True)
+    faces = face, optimum.face
+    operands = objective, theta, curvature, hessian, active, faces, agree(restrict(rhs))
+    objective, point, curvature, hessian, active, faces, rhs = vary_like(operands, operands)
+    face, fixed_face = faces
+    solution = symmetric_solve(product, rhs, solve)
     return vary_like(agree(solution), theta)
 
 

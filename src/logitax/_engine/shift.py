@@ -1,34 +1,63 @@
 """The shift of all of a softmax's classes, found from the penalty alone.
 
 The loss does not see it. On a column of large numbers the penalty's curvature is so far below the
-loss's that a solve for both would miss the shift, or magnify its rounding. In the user's own
+loss's that a solve for both would miss the shift, or magnify its rounding. In the penalty's own
 coordinates, and without the loss, it is well scaled.
 """
 
-from typing import Any
+from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import fixed_noise
+from .._core.control import symmetric_solve
 from .._core.devices import vary_like
 from .._core.tolerances import tolerances
+from .._designs import Frame
+from .._likelihoods import Likelihood
 from .._newton import Face, conjugate_gradients
 from .._objective import Objective
-from .._penalties import Theta
+from .._penalties import Penalty, Scalar, SmoothTerm, Term, Theta
 
 Columns = Bool[Array, " p"]
 
 _ROUNDINGS = 16  # Of a penalty's slope, summed over the classes.
 
 
+class _OnItsFace(SmoothTerm):
+    """A proximal term where it has no kink. Its `prox` would round away so weak a curvature."""
+
+    term: Term
+    is_diagonal: ClassVar[bool] = True  # So it has no null space to blur.
+
+    def value(self, theta: Theta) -> Scalar:
+        return self.term.value(theta)
+
+    def gradient(self, theta: Theta) -> Theta:
+        return self.term.gradient(theta)
+
+    def stiffness(self, theta: Theta) -> Theta:
+        return jax.jvp(self.gradient, (theta,), (1 + 0 * theta,))[1]
+
+    def covers(self, p: int) -> Columns:
+        return self.term.covers(p)
+
+
 def has_own_shift(objective: Objective) -> bool:
-    """The elastic net's is known. A posterior holds it firmly, and in coordinates of its own."""
+    """The elastic net's is known. The value of a user's proximal term may have no derivatives."""
     loss, penalty = objective.loss, objective.penalty
-    if any(term.reaches_bias and not term.is_diagonal for term in penalty.smooth):
+    if penalty.proximal and not getattr(penalty.proximal.penalty, "is_smooth_on_faces", False):
         return False
     return bool(loss.by_class) and loss.is_log_loss and not penalty.is_elastic_net
+
+
+def pull_at(objective: Objective, theta: Theta) -> Theta:
+    """The penalty's slope in its own coordinates. It is whole in the `free_columns`."""
+    penalty, frame = _as_smooth(objective)
+    return penalty.slope(frame.to_user(theta))
 
 
 def free_columns(objective: Objective, theta: Theta, face: Face | None) -> Columns:
@@ -37,7 +66,7 @@ def free_columns(objective: Objective, theta: Theta, face: Face | None) -> Colum
         kinkless = objective.penalty.active(0 * theta)
         return jnp.ones(theta.shape[-1], bool) if kinkless is None else kinkless.all(0)
     pattern = 1 + fixed_noise(theta.shape[-1:], theta.dtype) / 2
-    probe = _in_each_class(objective, theta, pattern) / jnp.sqrt(face.steps)
+    probe = _in_each_class(objective.loss, theta, pattern) / jnp.sqrt(face.steps)
     held = jnp.abs(face.jacobian(objective.penalty)(probe) - probe)
     return (held <= tolerances(theta.dtype).eps ** 0.5 * probe).all(0)
 
@@ -50,26 +79,27 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
 def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> Theta:
     """`theta` after a Newton step along the shift, which stops at any bound."""
     free, penalty = free_columns(objective, theta, face), objective.penalty
-    if face is not None:  # A proximal term shows no slope that weak, but most treat classes alike.
-        theta = jnp.where(free, objective.best_shift(theta), theta)
-    stated, at = objective.stated_penalty, objective.to_user(theta)
-    slopes, terms = stated.smooth_gradient(at), stated.stiffness(at) * jnp.abs(at)
+    theta = jnp.where(free, objective.best_shift(theta), theta)  # Most treat all classes alike.
+    stated, frame = _as_smooth(objective)
+    slopes, at = pull_at(objective, theta), frame.to_user(theta)
+    terms = jnp.abs(stated.stiffness(at) * at)
     # Along a singular matrix's null space, rounding alone would make a long step.
     rounding = _ROUNDINGS * tolerances(theta.dtype).eps * (jnp.abs(slopes) + terms).sum(0)
     is_pulled = jnp.abs(objective.loss.without_absent(slopes).sum(0)) > rounding
     moved = theta + shift_against(objective, theta, slopes, free & is_pulled)
     back = penalty.project(moved) - moved
     back = back.max(0, initial=0) + back.min(0, initial=0)
-    return penalty.project(moved + _in_each_class(objective, theta, back))
+    return penalty.project(moved + _in_each_class(objective.loss, theta, back))
 
 
 def shift_against(objective: Objective, theta: Theta, force: Theta, free: Columns) -> Theta:
-    """The shift whose pull cancels a `force` on the user's coefficients. It is linear in that."""
-    operands = objective.stated_penalty, objective.to_user(theta), force, free
-    penalty, at, force, free = vary_like(operands, operands, objective.loss)
+    """The shift whose pull cancels a `force`, which is given as in `pull_at`. It is linear."""
+    penalty, frame = _as_smooth(objective)
+    operands = penalty, objective.loss, frame.to_user(theta), force, free
+    penalty, loss, at, force, free = vary_like(operands, operands)
 
     def summed(values: Theta) -> Float[Array, " p"]:
-        return jnp.where(free, objective.loss.without_absent(values + jnp.zeros_like(at)).sum(0), 0)
+        return jnp.where(free, loss.without_absent(values + jnp.zeros_like(at)).sum(0), 0)
 
     fixed, point = lax.stop_gradient((penalty, at))
     linking = tuple(term for term in fixed.smooth if not term.is_diagonal)
@@ -77,9 +107,9 @@ def shift_against(objective: Objective, theta: Theta, force: Theta, free: Column
     damping = 0 if blur is None else summed(blur)
 
     def product(shift: Array) -> Array:
-        return summed(penalty.curve(at, _in_each_class(objective, at, shift))) + damping * shift
+        return summed(penalty.curve(at, _in_each_class(loss, at, shift))) + damping * shift
 
-    def solve(product: Any, rhs: Array) -> Array:
+    def solve(rhs: Array) -> Array:
         unit = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0)
         size = jnp.abs(unit * rhs).max()  # Squares of a tiny cotangent would underflow.
         found = conjugate_gradients(
@@ -91,9 +121,17 @@ def shift_against(objective: Objective, theta: Theta, force: Theta, free: Column
         )
         return size * unit * found.x
 
-    shift = lax.custom_linear_solve(product, -summed(force), solve, symmetric=True)
-    return objective.from_user(_in_each_class(objective, at, shift))
+    shift = symmetric_solve(product, -summed(force), solve)
+    return frame.from_user(_in_each_class(loss, at, shift))
 
 
-def _in_each_class(objective: Objective, like: Theta, shift: Array) -> Theta:
-    return objective.loss.without_absent(jnp.broadcast_to(shift, like.shape))
+def _in_each_class(loss: Likelihood, like: Theta, shift: Array) -> Theta:
+    return loss.without_absent(jnp.broadcast_to(shift, like.shape))
+
+
+def _as_smooth(objective: Objective) -> tuple[Penalty, Frame]:
+    penalty, frame = objective.penalty_as_stated()
+    if penalty.proximal is None:
+        return penalty, frame
+    smooth = *penalty.smooth, _OnItsFace(penalty.proximal)
+    return penalty.replace(smooth=smooth, proximal=None), frame

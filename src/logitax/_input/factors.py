@@ -132,5 +132,6 @@ def _as_text(value: Any) -> str:
         return str(value)
     if value % 1 == 0:
         return str(int(value))  # pyright: ignore[reportArgumentType]
-    narrow = np.float32(float(value))
-    return str(narrow if float(narrow) == value else value)
+    narrow = np.float32(number := float(value))
+    is_widened = float(narrow) == number != float(f"{number:.12g}")  # As 0.10000000149011612 is.
+    return str(float(str(narrow)) if is_widened else value)

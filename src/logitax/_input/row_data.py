@@ -10,6 +10,7 @@ from .._core.arrays import as_floats, as_numbers
 from .features import is_erased
 from .tables import column_names, read_table
 
+_LARGEST_WHOLE = 2**24  # Up to here float32 holds every integer.
 _GOLDEN = 0.618034  # Its multiples spread evenly over the unit interval.
 
 
@@ -46,7 +47,9 @@ def read_row_data(row_data: Any, n: int, dtype: Any) -> Any:
 
 @np.errstate(invalid="ignore")
 def _check_rounding(columns: np.ndarray, name: str) -> None:
-    if is_erased(columns, np.ptp(columns, axis=0)).any():
+    """Only of numbers as large as timestamps. A loss may need no more than the size of others."""
+    is_large = np.abs(columns).max(0) > _LARGEST_WHOLE
+    if (is_large & is_erased(columns, np.ptp(columns, axis=0))).any():
         raise ValueError(
             f"`{name}` varies too little for its size to survive in float32. Subtract its mean "
             "first, or fit in float64."

@@ -277,7 +277,7 @@ def _damped(
     That rounding would otherwise pass for a direction of endless descent.
     """
     penalty, limits, q = objective.penalty, tolerances(theta.dtype), len(basis)
-    if (blur := penalty.blur(theta)) is None:
+    if (blur := penalty.blur(theta, for_a_step=True)) is None:
         return model
     vectors, contrasts, blur = basis.reshape(q, -1), _contrasts(objective, basis), blur.ravel()
     contrasts = contrasts.reshape(q, -1)

@@ -106,7 +106,7 @@ class Hessian(NamedTuple):
         return product if self.blur is None else product + self.blur * vector
 
     def kept_convex(self) -> "Hessian":
-        if (blur := self.objective.penalty.blur(self.theta)) is None:
+        if (blur := self.objective.penalty.blur(self.theta, for_a_step=True)) is None:
             return self
         matrix = None if self.matrix is None else self.matrix + jnp.diag(blur.ravel())
         return self._replace(matrix=matrix, blur=blur)

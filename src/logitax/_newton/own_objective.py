@@ -152,7 +152,7 @@ def _search(
         if penalty.proximal is not None:
             given, direction = direction, open_part(penalty.proximal, theta, direction, scale)
             rounding = tolerances(theta.dtype).cancellation * jnp.abs(given)
-            is_bent = (jnp.abs(direction - given) > rounding).any()
+            is_bent = ~(jnp.abs(direction - given) <= rounding).all()
         raised, lowered = plain.design.reduce(visit, plain.rows)
         is_open = _is_open(penalty, point, direction, scale)
         is_free = is_open & (raised > 0) & (lowered == 0)
@@ -177,12 +177,14 @@ def _is_open(penalty: Penalty, point: Point, direction: Theta, scale: Array) -> 
     is_open = ~(penalty.covers() & (direction != 0)).any()
     for term in penalty.smooth:
         is_open &= ~stops(term, theta, direction, scale)
-    if penalty.proximal is None:
+    # A steep other side can hide a slope, and an iterative `prox` may not manage a long step. So
+    # the values must agree, but for the rounding of the direction.
+    rest = penalty.replace(smooth=tuple(term for term in penalty.smooth if not term.is_quadratic))
+    if rest.is_elastic_net:
         return is_open
-    # An iterative `prox` may not manage a long step, so the value must agree, within rounding.
     error = limits.cancellation * fixed_noise(theta.shape, theta.dtype)
     moves = _AHEAD * direction * jnp.stack([1 + 0 * error, error, -error])
-    values = jax.vmap(penalty.proximal.value_inside)(theta + moves)
+    values = jax.vmap(rest.terms_value)(theta + moves)
     return is_open & (values[0] <= values[1:].max() + _slack(point))
 
 

@@ -5,7 +5,7 @@ coordinates change. The objective is the user's, so the penalty is rescaled with
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.devices import AxisName
-from .._core.exact import about, add_to_last
+from .._core.exact import about
 from .._core.kernels import pair, totals
 from .._core.models import Model, pack
 from .._core.module import Module
@@ -213,19 +213,22 @@ class Objective(Module):
 
     # The user's own coordinates.
 
-    @property
-    def stated_penalty(self) -> Penalty:
-        center, scale = self.design.frame
-        return self.penalty.for_columns_divided_by(1 / scale).for_columns_less(-center)
-
     def to_user(self, theta: Theta) -> Theta:
-        center, scale = self.design.frame
-        coefficients = theta / scale
-        return add_to_last(coefficients, -(coefficients * center).sum(-1))
+        return self.design.frame.to_user(theta)
 
     def from_user(self, coefficients: Theta) -> Theta:
+        return self.design.frame.from_user(coefficients)
+
+    def penalty_as_stated(self) -> tuple[Penalty, Frame]:
+        """The penalty in its own coordinates, in which it is well scaled, and the way to them.
+
+        They are the user's, unless a posterior has brought its centre.
+        """
         center, scale = self.design.frame
-        return add_to_last(coefficients * scale, (coefficients * center).sum(-1))
+        for prior in (term for term in self.penalty.smooth if term.reaches_bias):
+            center = -lax.stop_gradient(cast(Any, prior).shift)
+        penalty = self.penalty.for_columns_divided_by(1 / scale).for_columns_less(-center)
+        return penalty, Frame(center, scale)
 
     def from_model(self, model: Model) -> Theta:
         """Unlike `from_user`, it keeps the digits of a bias that the columns' centres dwarf."""

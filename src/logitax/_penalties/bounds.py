@@ -23,6 +23,7 @@ class Bounds(ProximalPenalty, Labelled):
     lower: Any
     upper: Any
     is_diagonal: ClassVar[bool] = True
+    is_smooth_on_faces: ClassVar[bool] = True
     takes_step_per_weight: ClassVar[bool] = True
     composes_with_l1: ClassVar[bool] = True
 

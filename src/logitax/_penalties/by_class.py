@@ -37,6 +37,7 @@ class RidgeByClass(_ByClass, SmoothPenalty):
 class LassoByClass(_ByClass, ProximalPenalty):
     label: ClassVar[str] = "an `l1` of shape (k, d)"
     is_finite: ClassVar[bool] = True
+    is_smooth_on_faces: ClassVar[bool] = True
     takes_step_per_weight: ClassVar[bool] = True
 
     def value(self, weights: Weights) -> Float[Array, ""]:

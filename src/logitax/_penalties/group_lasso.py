@@ -33,6 +33,7 @@ class GroupLasso(ProximalPenalty, Labelled):
     strength: Any
     groups: tuple[int, ...] | None = eqx.field(static=True)
     is_finite: ClassVar[bool] = True
+    is_smooth_on_faces: ClassVar[bool] = True
     takes_step_per_weight: ClassVar[bool] = True
     composes_with_l1: ClassVar[bool] = True
 

@@ -115,21 +115,21 @@ class Penalty(Module):
     def diagonal_part(self) -> "Penalty":
         return self.replace(smooth=tuple(term for term in self.smooth if term.is_diagonal))
 
-    def blur(self, theta: Theta) -> Any:
+    def blur(self, theta: Theta, for_a_step: bool = False) -> Any:
         """A diagonal that bounds the rounding of that Hessian in a singular term's null space.
 
         A graph Laplacian's curvature cancels there, to a number of either sign. It is None if no
-        term links coefficients.
+        term links coefficients. A step gets some in the columns that a prior covers too.
         """
         limits, parts = tolerances(theta.dtype), []
-        for term in self.smooth:
-            if term.is_convex and not term.is_diagonal:
-                share = _ROUNDINGS * limits.eps * ~term.covers(theta.shape[-1])
-                parts.append(share * term.stiffness(theta))
-            elif term.reaches_bias and theta.ndim == 2:
-                # A prior's bias links the centred columns, and a shift of all classes can leave it
-                # alone. Its terms cancel before they are squared, so it needs far less.
-                parts.append(limits.curvature_floor * term.stiffness(theta))
+        for term in (term for term in self.smooth if term.is_convex and term.links):
+            is_open = ~term.covers(theta.shape[-1])
+            shares = [] if term.is_diagonal else [_ROUNDINGS * limits.eps * is_open]
+            # A prior's bias links the centred columns, and a shift of all classes can leave it
+            # alone. Its terms cancel before they are squared, so it needs far less.
+            if term.reaches_bias and theta.ndim == 2:
+                shares.append(limits.curvature_floor * (is_open | for_a_step))
+            parts += [sum(shares) * term.stiffness(theta)] if shares else []
         return sum(parts) if parts else None
 
     # The kinked part.
@@ -217,7 +217,8 @@ class Penalty(Module):
             return shift
         moved, before = theta - shift * present[:, None], self.value(theta)
         rounding = 4 * jnp.finfo(theta.dtype).eps * jnp.abs(before)
-        is_harmless = self.stated_value(moved) <= before + (0 if self.smooth else rounding)
+        is_quadratic = all(term.is_quadratic for term in self.smooth)  # Then one step undoes it.
+        is_harmless = self.stated_value(moved) <= before + rounding * is_quadratic
         return jnp.where(is_harmless, shift, 0)
 
     def _soft_threshold(self, theta: Theta, descent: Theta, steps: Array) -> Theta:

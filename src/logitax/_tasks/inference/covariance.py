@@ -279,7 +279,11 @@ def _in_users_terms(
     lacks_shift = method.sandwich and objective.penalty.is_elastic_net
     wants_contrasts = lacks_shift or method.reference is not None
     report = jax.vmap(reporter(objective, theta, method.reference))
-    vectors = report(objective.to_user(basis.contrasts if wants_contrasts else basis.vectors))
+    vectors = report(objective.to_user(basis.contrasts))
+    if objective.loss.by_class and not wants_contrasts:
+        # The bias takes up the other columns' shifts, which would leave it only their rounding.
+        whole = objective.to_user(basis.vectors)
+        vectors = jnp.where(objective.idle_shifts(theta), vectors, whole)
     to_user = vectors.reshape(len(vectors), -1)
     images = matmul(factor.middle, to_user)
     variance, matrix = (to_user * images).sum(0), None

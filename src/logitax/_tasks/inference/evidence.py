@@ -100,7 +100,8 @@ def _diagonal_prior(fitted: Fitted, _: Objective) -> tuple[Scalar, Scalar, Array
 def _general_prior(
     fitted: Fitted, objective: Objective
 ) -> tuple[Scalar, Scalar, Array, Bool[Array, ""]]:
-    theta, penalty = fitted.theta, objective.penalty
+    penalty, frame = objective.penalty_as_stated()
+    theta = frame.to_user(fitted.theta)
     fixed, at = lax.stop_gradient((penalty, theta))
     is_covered = jnp.broadcast_to(fixed.stiffness(at), at.shape) > 0
 
@@ -114,7 +115,6 @@ def _general_prior(
     matrix = gram_in(whitening.unit, penalty)
     slope = combine(whitening.unit.T, penalty.smooth_gradient(theta).ravel())
     log_det = log_det_near(identity, matrix) - 2 * whitening.log_volume
-    log_det += 2 * (is_covered * jnp.log(objective.design.frame.scale)).sum()
     # A matrix that is singular but for its rounding has about this much curvature.
     lengths = ((whitening.unit * whitening.sizes[:, None]) ** 2).sum(0)
     is_definite = (lengths * tolerances(at.dtype).eigenvalue_floor < 0.1).all()

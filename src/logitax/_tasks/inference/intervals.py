@@ -70,7 +70,7 @@ def _intervals(
         z = X.about(factor.center, centred) + offset
         covariance, is_unidentified, is_rounded = spread_of_logits(factor, X, z)
         is_rounded &= ~is_unidentified & (z > -jnp.inf)
-        unknown = is_unidentified | is_rounded
+        unknown = is_unidentified | is_rounded | (factor.present == 0)
         if k == 1:
             variance = jnp.where(unknown, 1, jnp.maximum(covariance[:, 0], 1e-30))
             margin = normal_quantile(level) * jnp.sqrt(variance)

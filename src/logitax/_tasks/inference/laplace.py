@@ -12,10 +12,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ..._core.arrays import as_count, fixed_noise
-from ..._core.control import when
+from ..._core.control import symmetric_solve, when
 from ..._core.models import Model, pack, with_encoder
 from ..._core.results import ConvergenceWarning
 from ..._core.stages import looping_stage
@@ -27,9 +27,11 @@ from ..._objective import Objective
 from ..._penalties import Theta
 from .fitted import Fitted, Verdict, ask, combine, in_batches, matmul, read_bayesian_fit, report
 from .information import Basis, in_the_limit, information_of, is_void, reporter, unidentified
+from .levels import Pair
 
 _ACCURACY = 1e-7  # Of a solve's squared error. Far below the noise of any number of draws.
 _MOST_TO_FACTORISE = 512  # Coefficients. Past this, a few solves cost less than the matrix.
+_MOST_ROUNDING = 0.05  # Of a logit, in units of which its own deviation is two or more.
 _SIFTINGS = 3  # Each removes most of what the last left of the curved directions.
 _LEAST_PART = 1e-3  # Of a probe. A coefficient with less left is in no flat direction.
 
@@ -74,23 +76,39 @@ def _draw(fitted: Fitted, key: Array, count: Static) -> tuple[Model, Verdict]:
     factorises = theta.size <= (
         _MOST_TO_FACTORISE if objective.penalty.is_diagonal else LARGEST_MATRIX
     )
-    changes, basis = (_by_factor if factorises else _by_solves)(fitted, key, count.value)
-    changes = jax.vmap(reporter(objective, theta, None))(objective.to_user(changes))
+    (whole, contrasts), basis = (_by_factor if factorises else _by_solves)(fitted, key, count.value)
+    changes = jax.vmap(reporter(objective, theta, None))(objective.to_user(contrasts))
+    if objective.loss.by_class:
+        changes = jnp.where(_keeps_shift(fitted, objective), objective.to_user(whole), changes)
     unknown = unidentified(fitted, basis) | is_void(fitted)
     draws = pack(model) + changes * lax.rsqrt(problem.total_weight())
     return objective.unpack(jnp.where(unknown, jnp.nan, draws)), fitted.verdict(unknown.all())
 
 
-def _by_factor(fitted: Fitted, key: Array, count: int) -> tuple[Array, Basis]:
+def _keeps_shift(fitted: Fitted, objective: Objective) -> Bool[Array, " p"]:
+    """The columns whose draws can hold the prior's shift of all classes beside their contrasts.
+
+    On a timestamp that shift, which changes no probability, would round the rest away.
+    """
+    objective, theta = lax.stop_gradient((objective, fitted.theta))
+    (penalty, frame), (center, scale) = objective.penalty_as_stated(), objective.design.frame
+    precision = (penalty.stiffness(frame.to_user(theta)) + 0 * theta).sum(0)
+    size = jnp.abs(center) + scale * jnp.sqrt(fitted.survey.squares)
+    is_idle = objective.idle_shifts(theta)
+    is_lost = ~is_idle & (jnp.finfo(size.dtype).eps * size > _MOST_ROUNDING * jnp.sqrt(precision))
+    return ~(is_idle | is_lost | (objective.is_free_bias & is_lost.any()))
+
+
+def _by_factor(fitted: Fitted, key: Array, count: int) -> tuple[Pair, Basis]:
     """Draws with the inverse Hessian as their covariance, and a basis with the flat directions."""
     _, theta, basis, _, inverse, _ = information_of(fitted)
     excess = inverse - jnp.diag(basis.is_used)  # Next to zero, so a series gives the square root.
     noise = matmul(jax.random.normal(key, (count, theta.size), theta.dtype), basis.rotation)
     noise += matmul(noise, excess / 2 - matmul(excess, excess) / 8)
-    return combine(noise, basis.vectors), basis
+    return (combine(noise, basis.vectors), combine(noise, basis.contrasts)), basis
 
 
-def _by_solves(fitted: Fitted, key: Array, count: int) -> tuple[Array, Basis]:
+def _by_solves(fitted: Fitted, key: Array, count: int) -> tuple[Pair, Basis]:
     """The same from products with X and with the penalty's Hessian alone."""
     objective, theta, problem = in_the_limit(fitted), fitted.theta, fitted.problem
     fixed, fixed_theta = lax.stop_gradient((objective, theta))
@@ -109,16 +127,17 @@ def _by_solves(fitted: Fitted, key: Array, count: int) -> tuple[Array, Basis]:
     def times(vector: Theta) -> Theta:
         return multiply(objective, theta, curvature, vector)
 
-    def draw(key: Array) -> Theta:
+    def draw(key: Array) -> Pair:
         of_rows, of_ridge, *of_terms = jax.random.split(key, 2 + len(objective.penalty.smooth))
         noise = (l2 > 0) * jax.random.normal(of_ridge, theta.shape, theta.dtype)
         force = _force_of_rows(objective, theta, of_rows, problem.X.shape[0]) + root * noise
         for term, its_key in zip(objective.penalty.smooth, of_terms, strict=True):
             force += term.scatter(theta, jax.random.normal(its_key, theta.shape, theta.dtype))
         force = objective.balance(force)
-        change = lax.custom_linear_solve(times, force, lambda _, b: solve(b), symmetric=True)
+        change = symmetric_solve(times, force, solve)
         # Along a shift of all classes there is only the ridge, too weak for a solve to see.
-        return objective.balance(change) + (noise - objective.balance(noise)) / root
+        shift = (noise - objective.balance(noise)) / root
+        return objective.balance(change) + shift, objective.loss.balance(change)
 
     flat = _flat_directions(fixed, fitted, lambda vector: solve(hessian.times(vector)))
     basis = Basis(0 * flat, 0 * flat, jnp.zeros(len(flat), bool), flat)
