@@ -168,3 +168,16 @@ def test_a_stack_of_diagonal_priors_is_no_matrix():
 def test_labels_without_rows_are_refused():
     with pytest.raises(ValueError, match="no rows"):
         lgx.fit(X[:0], y, penalty=lgx.Prior(1.0))
+
+
+@pytest.mark.slow
+def test_a_posterior_beside_a_ridge_on_the_bias_is_the_gaussian_that_it_shows(float64):
+    table = np.float64(X) + 5
+    model = lgx.fit(table, y, l2=0.1).model
+    prior = lgx.posterior(model, table, y, l2=0.1)
+
+    def evidence(penalty):
+        options = dict(penalty=penalty, l2=0.1, penalize_bias=True)
+        return lgx.log_evidence(lgx.fit(table, y, **options).model, table, y, **options)
+
+    assert_close(evidence(prior), evidence(lgx.Prior(prior.precision, prior.mean)), 1e-8)

@@ -84,6 +84,7 @@ def test_its_variance_spoils_no_draw_and_no_error_of_a_bias(float64):
     assert_close(spread / np.float32(exact[1]), np.ones(3), 0.1)
 
 
+@pytest.mark.filterwarnings("ignore:The data are separated")
 def test_a_class_without_rows_spoils_no_interval():
     def interval(k):
         model = fit_quietly(X, y, n_classes=k, l2=1e-4).model
@@ -100,3 +101,17 @@ def test_the_evidence_under_a_matrix_prior_beside_a_timestamp():
         return lgx.log_evidence(lgx.fit(X, y == 0, **options).model, X, y == 0, **options)
 
     assert_close(evidence(0.01 * np.eye(4)), evidence(0.01), 1e-5)
+
+
+@pytest.mark.thorough
+def test_a_mean_pulls_it_against_a_group_lasso(float64):
+    def shifts(pull, X):
+        mean = pull * np.array([0, 0.72, 0.3])
+        penalty = lgx.GroupLasso(0.01, [0, 1, 1]), lgx.Quadratic(0.01, mean)
+        return lgx.fit(X, y, n_classes=3, penalty=penalty).model.weights.mean(0)[1:] * 1e6
+
+    table = np.float32(Z * [1, 1e6, 1e6])
+    found, exact = (
+        jax.jvp(lambda s, X=X: shifts(s, X), (1.0,), (1.0,)) for X in (table, np.float64(table))
+    )
+    assert_close(found, exact, 1e-2)

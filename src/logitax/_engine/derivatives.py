@@ -149,7 +149,9 @@ def _solve(
     form_matrix = objective.form.matrix and not objective.penalty.is_smooth
     hessian, _ = hessian_at(optimum.objective, optimum.survey, fixed, form_matrix)
     if has_own_shift(objective):  # It is found afterwards, so its rounding need not be magnified.
-        hessian = hessian._replace(shift_share=1.0)
+        free = free_columns(optimum.objective, optimum.theta, optimum.face)
+        share = jnp.where(free, jnp.ones((), rhs.dtype), hessian.shift_share)
+        hessian = hessian._replace(shift_share=share)
 
     def restrict(vector: Theta) -> Theta:
         return vector if active is None else jnp.where(active, vector, 0)

@@ -13,18 +13,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.arrays import fixed_noise
-from .._core.control import symmetric_solve
+from .._core.control import symmetric_solve, while_loop
 from .._core.devices import vary_like
 from .._core.tolerances import tolerances
 from .._designs import Frame
 from .._likelihoods import Likelihood
 from .._newton import Face, conjugate_gradients
 from .._objective import Objective
-from .._penalties import Penalty, Scalar, SmoothTerm, Term, Theta
+from .._penalties import Penalty, PriorTerm, Scalar, SmoothTerm, Term, Theta
 
 Columns = Bool[Array, " p"]
 
-_ROUNDINGS = 16  # Of a penalty's slope, summed over the classes.
+_ROUNDINGS = 16  # Of a penalty's value, or of its slope summed over the classes.
+_MOST_STEPS = 12  # One does for a quadratic penalty, and a group lasso takes a few.
 
 
 class _OnItsFace(SmoothTerm):
@@ -40,7 +41,7 @@ class _OnItsFace(SmoothTerm):
         return self.term.gradient(theta)
 
     def stiffness(self, theta: Theta) -> Theta:
-        return jax.jvp(self.gradient, (theta,), (1 + 0 * theta,))[1]
+        return jnp.abs(jax.jvp(self.gradient, (theta,), (1 + 0 * theta,))[1])
 
     def covers(self, p: int) -> Columns:
         return self.term.covers(p)
@@ -61,14 +62,20 @@ def pull_at(objective: Objective, theta: Theta) -> Theta:
 
 
 def free_columns(objective: Objective, theta: Theta, face: Face | None) -> Columns:
-    """Those whose shift the kinked part does not hold, or holds by under half of the digits."""
+    """Those whose shift the kinked part does not hold, or holds by under half of the digits.
+
+    A posterior holds every shift firmly enough for the solve with the loss.
+    """
+    penalty, free = objective.penalty, jnp.ones(theta.shape[-1], bool)
+    for prior in (term for term in penalty.smooth if isinstance(term, PriorTerm)):
+        free &= ~prior.is_posterior
     if face is None:
-        kinkless = objective.penalty.active(0 * theta)
-        return jnp.ones(theta.shape[-1], bool) if kinkless is None else kinkless.all(0)
+        kinkless = penalty.active(0 * theta)
+        return free if kinkless is None else free & kinkless.all(0)
     pattern = 1 + fixed_noise(theta.shape[-1:], theta.dtype) / 2
     probe = _in_each_class(objective.loss, theta, pattern) / jnp.sqrt(face.steps)
-    held = jnp.abs(face.jacobian(objective.penalty)(probe) - probe)
-    return (held <= tolerances(theta.dtype).eps ** 0.5 * probe).all(0)
+    held = jnp.abs(face.jacobian(penalty)(probe) - probe)
+    return free & (held <= tolerances(theta.dtype).eps ** 0.5 * probe).all(0)
 
 
 def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
@@ -77,19 +84,36 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
 
 
 def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> Theta:
-    """`theta` after a Newton step along the shift, which stops at any bound."""
-    free, penalty = free_columns(objective, theta, face), objective.penalty
-    theta = jnp.where(free, objective.best_shift(theta), theta)  # Most treat all classes alike.
+    """`theta` after Newton's steps along the shift, which stop at any bound."""
+    free, penalty, loss = free_columns(objective, theta, face), objective.penalty, objective.loss
     stated, frame = _as_smooth(objective)
-    slopes, at = pull_at(objective, theta), frame.to_user(theta)
-    terms = jnp.abs(stated.stiffness(at) * at)
-    # Along a singular matrix's null space, rounding alone would make a long step.
-    rounding = _ROUNDINGS * tolerances(theta.dtype).eps * (jnp.abs(slopes) + terms).sum(0)
-    is_pulled = jnp.abs(objective.loss.without_absent(slopes).sum(0)) > rounding
-    moved = theta + shift_against(objective, theta, slopes, free & is_pulled)
-    back = penalty.project(moved) - moved
-    back = back.max(0, initial=0) + back.min(0, initial=0)
-    return penalty.project(moved + _in_each_class(objective.loss, theta, back))
+
+    def step(state: tuple[Theta, Array]) -> tuple[Theta, Array]:
+        theta, left = state
+        slopes, at = pull_at(objective, theta), frame.to_user(theta)
+        terms = (jnp.abs(slopes) + jnp.abs(stated.stiffness(at) * at)).sum(0)
+        # Along a singular matrix's null space, rounding alone would make a long step.
+        rounding = _ROUNDINGS * tolerances(theta.dtype).eps * terms
+        is_pulled = free & (jnp.abs(loss.without_absent(slopes).sum(0)) > rounding)
+        moved = theta + shift_against(objective, theta, slopes, is_pulled)
+        back = penalty.project(moved) - moved
+        back = _in_each_class(loss, theta, back.max(0, initial=0) + back.min(0, initial=0))
+        return penalty.project(moved + back), jnp.where(is_pulled.any(), left - 1, 0)
+
+    start = _balanced_if_harmless(objective, theta, free), jnp.int32(_MOST_STEPS)
+    return while_loop(lambda state: state[1] > 0, step, start, penalty)[0]
+
+
+def _balanced_if_harmless(objective: Objective, theta: Theta, free: Columns) -> Theta:
+    """Most penalties are least at a mean of zero, and that guess has none of a slope's rounding.
+
+    Where a term links the columns, that rounding could keep Newton's steps from undoing it.
+    """
+    penalty, guess = objective.penalty, without_shift(objective, theta, free)
+    is_centred = penalty.is_diagonal or (pull_at(objective, 0 * theta) == 0).all()
+    before = penalty.value(theta)
+    rounding = _ROUNDINGS * tolerances(theta.dtype).eps * jnp.abs(before)
+    return jnp.where(is_centred & (penalty.stated_value(guess) <= before + rounding), guess, theta)
 
 
 def shift_against(objective: Objective, theta: Theta, force: Theta, free: Columns) -> Theta:

@@ -184,7 +184,7 @@ def _is_open(penalty: Penalty, point: Point, direction: Theta, scale: Array) -> 
         return is_open
     error = limits.cancellation * fixed_noise(theta.shape, theta.dtype)
     moves = _AHEAD * direction * jnp.stack([1 + 0 * error, error, -error])
-    values = jax.vmap(rest.terms_value)(theta + moves)
+    values = jnp.asarray(jax.vmap(rest.terms_value)(theta + moves))
     return is_open & (values[0] <= values[1:].max() + _slack(point))
 
 

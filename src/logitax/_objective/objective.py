@@ -222,10 +222,10 @@ class Objective(Module):
     def penalty_as_stated(self) -> tuple[Penalty, Frame]:
         """The penalty in its own coordinates, in which it is well scaled, and the way to them.
 
-        They are the user's, unless a posterior has brought its centre.
+        They are the user's, unless a posterior has brought its centre and alone holds the bias.
         """
         center, scale = self.design.frame
-        for prior in (term for term in self.penalty.smooth if term.reaches_bias):
+        for prior in (t for t in self.penalty.smooth if t.reaches_bias and self.has_free_bias):
             center = -lax.stop_gradient(cast(Any, prior).shift)
         penalty = self.penalty.for_columns_divided_by(1 / scale).for_columns_less(-center)
         return penalty, Frame(center, scale)

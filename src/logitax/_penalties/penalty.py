@@ -217,8 +217,7 @@ class Penalty(Module):
             return shift
         moved, before = theta - shift * present[:, None], self.value(theta)
         rounding = 4 * jnp.finfo(theta.dtype).eps * jnp.abs(before)
-        is_quadratic = all(term.is_quadratic for term in self.smooth)  # Then one step undoes it.
-        is_harmless = self.stated_value(moved) <= before + rounding * is_quadratic
+        is_harmless = self.stated_value(moved) <= before + (0 if self.smooth else rounding)
         return jnp.where(is_harmless, shift, 0)
 
     def _soft_threshold(self, theta: Theta, descent: Theta, steps: Array) -> Theta:

@@ -128,6 +128,10 @@ class PriorTerm(SmoothTerm):
     def is_diagonal(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.basis is None
 
+    @property
+    def is_posterior(self) -> Bool[Array, ""]:
+        return jnp.bool_(False) if self.basis is None else (self.basis != 0).any()
+
     def for_columns_divided_by(self, scale: Float[Array, " p"]) -> "PriorTerm":
         return self.replace(mean=self.mean * scale, scale=self.scale * scale)
 

@@ -31,7 +31,7 @@ from .levels import Pair
 
 _ACCURACY = 1e-7  # Of a solve's squared error. Far below the noise of any number of draws.
 _MOST_TO_FACTORISE = 512  # Coefficients. Past this, a few solves cost less than the matrix.
-_MOST_ROUNDING = 0.05  # Of a logit, in units of which its own deviation is two or more.
+_MOST_ROUNDING = 0.5  # Of a logit. Its own deviation is two or more, and grows by 1% at most.
 _SIFTINGS = 3  # Each removes most of what the last left of the curved directions.
 _LEAST_PART = 1e-3  # Of a probe. A coefficient with less left is in no flat direction.
 
