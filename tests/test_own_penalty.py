@@ -623,4 +623,4 @@ class Barrier(lgx.ProximalPenalty):
 def test_a_penalty_that_is_far_steeper_on_one_side_stops_both(penalty, sign):
     column = synthetic()[0][:, :1]
     fit = fit_quietly(np.c_[column, column], sign * column[:, 0] > 0, penalty=penalty)
-    assert fit.status != lgx.Status.SEPARATED and fit.optimality < 1e-6
+    assert fit.converged and fit.optimality < 1e-6

@@ -82,7 +82,7 @@ def _derivatives(
         whole = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty))
         slope += jnp.nan_to_num(whole - objective.penalty.smooth_gradient(theta))
     if has_own_shift(fixed):
-        solved, theta_dot = theta_dot, _shifted(primals, tangents[0], theta, theta_dot)
+        solved, theta_dot = theta_dot, _shifted(objective, primals, tangents[0], theta, theta_dot)
         v_dot = None if v_dot is None else v_dot + (theta_dot - solved)
     value_dot += (slope * theta_dot).sum()
     return outputs, jax.tree.map(
@@ -91,13 +91,13 @@ def _derivatives(
 
 
 def _shifted(
-    primals: tuple[Problem, Optimum], problem_dot: Problem, theta: Theta, theta_dot: Theta
+    objective: Objective, primals: tuple, problem_dot: Problem, theta: Theta, theta_dot: Theta
 ) -> Theta:
     """`theta_dot`, with the shift of all classes that keeps the penalty's slope along it zero."""
     problem, optimum = primals
     fixed = optimum.objective
     free = free_columns(fixed, optimum.theta, optimum.face) & optimum.differentiable
-    theta_dot, objective = without_shift(fixed, theta_dot, free), fixed.restated(problem)
+    theta_dot = without_shift(fixed, theta_dot, free)
 
     def pull(problem: Problem, theta: Theta) -> Theta:
         return pull_at(fixed.restated(problem), theta)

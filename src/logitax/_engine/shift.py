@@ -90,7 +90,8 @@ def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> T
 
     def step(state: tuple[Theta, Array]) -> tuple[Theta, Array]:
         theta, left = state
-        slopes, at = pull_at(objective, theta), frame.to_user(theta)
+        at = frame.to_user(theta)
+        slopes = stated.slope(at)
         terms = (jnp.abs(slopes) + jnp.abs(stated.stiffness(at) * at)).sum(0)
         # Along a singular matrix's null space, rounding alone would make a long step.
         rounding = _ROUNDINGS * tolerances(theta.dtype).eps * terms

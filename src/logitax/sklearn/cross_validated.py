@@ -160,7 +160,7 @@ class LogisticClassifierCV(LinearClassifier):
                 probe._keep(result, classes, one_vs_rest=False)
                 scores.append(-_score(scorer, probe, *held_out) if counts else np.nan)
         scores, lambdas = np.reshape(scores, np.shape(status)), np.asarray(whole.lambdas)
-        total = np.fmin(scores.sum(0), np.inf)
+        total = np.fmin(scores.sum(0), np.inf)  # NaN counts as infinite.
         best = np.lexsort((-lambdas, total))[0]  # Of equal scores, the strongest penalty.
         chosen, final = lambdas[best] if total[best] < np.inf else np.nan, whole.fits[best]
         messages = [failures(call, each) for each in (np.array(status), final.status)]
