@@ -9,9 +9,8 @@ import pytest
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "benchmarks" / "compile_cost.py"
 BUDGETS = dict(constant=170, traced=200, sweep=230, hypergradient=250, tall=250, lasso=280)
+BUDGETS |= dict(softmax=250, few_shot=300)
 BUDGETS |= dict(table=280, choices=250, temperature=250, prior=250, posterior=250)
-# Each budget, and a ceiling until it is met.
-UNMET = dict(softmax=(250, 372), few_shot=(300, 416))
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +19,7 @@ def kernels():
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # It acts after the fusing.
     environment["JAX_PLATFORMS"] = "cpu"  # The budgets are of a CPU's kernels.
-    command = [sys.executable, SCRIPT, *BUDGETS, *UNMET]
+    command = [sys.executable, SCRIPT, *BUDGETS]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     return {name: int(count) for name, count, *_ in map(str.split, lines)}
 
@@ -28,11 +27,3 @@ def kernels():
 @pytest.mark.parametrize("name", BUDGETS)
 def test_a_program_keeps_its_budget(kernels, name):
     assert kernels[name] <= BUDGETS[name]
-
-
-@pytest.mark.parametrize("name", UNMET)
-def test_a_program_over_its_budget_does_not_grow(kernels, name):
-    budget, ceiling = UNMET[name]
-    assert kernels[name] <= ceiling
-    if kernels[name] > budget:
-        pytest.xfail(f"{kernels[name]} kernels, for a budget of {budget}")

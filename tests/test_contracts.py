@@ -70,7 +70,9 @@ class TestLikelihood:
         z, dz, y = self.draw(loss)
         p, change = jax.jvp(lambda z: jax.nn.softmax(loss.pair_logits(z), 0), (z,), (dz,))
         assert_close(loss.residual(z, y), loss.from_pairs(p - loss.targets(y)), 1e-12)
-        assert_close(loss.infeasible(z, y, dz), np.where(change <= -p / 2, p, 0).sum(0), 1e-12)
+        terms = loss.terms(z, y)
+        infeasible = loss.infeasible(z, y, terms, loss.contrast(terms.curvature, y, dz))
+        assert_close(infeasible, np.where(change <= -p / 2, p, 0).sum(0), 1e-12)
         assert loss.terms(z, y).variance.max() <= 1 / 4
 
 

@@ -38,7 +38,7 @@ def split_dot(
     leading, rest = a_half * b_half, a_half * (b - b_half) + (a - a_half) * b
     (size,) = totals(jnp.abs(leading), axis=-1)
     unit = 4 * jnp.finfo(a.dtype).eps * power_of_two_near(size)[..., None]
-    coarse = jnp.round(leading / unit) * unit
+    coarse = jnp.round(leading * reciprocal(unit)) * unit
     large, small = totals(coarse, leading - coarse + rest, axis=-1)
     return large, small
 

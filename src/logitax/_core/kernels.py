@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +13,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .control import select
 from .devices import vary_like
-from .transforms import T
+from .transforms import T, is_traced
 
 LEAST_VECTORISED = 64  # A shorter last axis fills no vector registers, so the rows go last.
 _FEW_TERMS = 10
-_MOST_IN_SEQUENCE = 4096
-_MOST_IN_ONE_KERNEL = 32  # Terms of a plain sum.
+_MOST_WRITTEN_OUT = 2**18  # Numbers. With more, a product that is written out is the slower.
+_MOST_IN_SEQUENCE = 8192
+MOST_IN_ONE_KERNEL = 32  # Terms of a plain sum.
 _LEAST_UNFUSED = 2**14  # Numbers. With fewer, one more kernel costs more than it gains.
 _LARGEST_CONSTANT = 1024  # Rows of an identity matrix that is written into the program.
 
@@ -37,6 +39,8 @@ def combine(factors: Float[Array, "*k m"], vectors: Float[Array, "m p"]) -> Floa
     """`factors @ vectors`. Not to be differentiated."""
     if factors.ndim > 1:
         return contract("...i,ij->...j", factors, vectors)
+    if len(factors) <= _FEW_TERMS and vectors.size <= _MOST_WRITTEN_OUT:  # As in `sum_over`.
+        return functools.reduce(jnp.add, map(jnp.multiply, *map(jnp.unstack, (factors, vectors))))
     return _times_vector(
         "i,ij->j", lambda x, matrix: (x[:, None] * matrix).sum(0), factors, vectors
     )
@@ -52,7 +56,7 @@ def project(vectors: Float[Array, "m size"], x: Float[Array, "*k size"]) -> Floa
 def _times_vector(spec: str, as_sum: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """A tiny product is a sum, which fuses with what feeds it. Many lanes' are faster as one."""
     product = functools.partial(contract, spec)
-    if max(*a.shape, *b.shape) > _MOST_IN_ONE_KERNEL:
+    if max(*a.shape, *b.shape) > MOST_IN_ONE_KERNEL:
         return product(a, b)
     alone = jax.custom_batching.custom_vmap(as_sum)
 
@@ -85,13 +89,16 @@ def in_turn(tree: T, carry: Any) -> T:
     """
     if jax.sharding.get_abstract_mesh().manual_axes:  # The barrier would make all of it vary.
         return tree
-    return lax.optimization_barrier((tree, carry))[0]
+    traced, known = eqx.partition(tree, is_traced)
+    return eqx.combine(lax.optimization_barrier((traced, carry))[0], known)
 
 
 def sum_over(x: Array, axis: int) -> Array:
-    """Over the classes, which come before the rows. As a product it is far faster on a CPU."""
+    """Over the classes. Just before the last axis, it is far faster on a CPU as a product."""
     if x.shape[axis] <= _FEW_TERMS:  # Written out, it fuses with its neighbours.
         return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
+    if axis % x.ndim != x.ndim - 2:
+        return x.sum(axis)
     ones = lax.optimization_barrier(jnp.ones(x.shape[axis], x.dtype))
     return contract("k,...kn->...n", ones, x)
 
@@ -105,7 +112,7 @@ def totals(*terms: ArrayLike, axis: int | None = None) -> tuple[Array, ...]:
     dtype = jnp.result_type(*terms)
     arrays = [array.astype(dtype) for array in jnp.broadcast_arrays(*terms)]
     length = arrays[0].size if axis is None else arrays[0].shape[axis]
-    if length > _MOST_IN_SEQUENCE or (len(arrays) == 1 and length <= _MOST_IN_ONE_KERNEL):
+    if length > _MOST_IN_SEQUENCE or (len(arrays) == 1 and length <= MOST_IN_ONE_KERNEL):
         return tuple(array.sum(axis) for array in arrays)
     if len(arrays) == 1:
         return (jnp.maximum(*totals(*arrays, *arrays, axis=axis)),)
@@ -155,5 +162,11 @@ def lane_by_lane(factorisation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def eigh(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
-    """LAPACK reads by columns, so the transpose spares a copy."""
-    return lane_by_lane(lambda m: tuple(jnp.linalg.eigh(m.T, symmetrize_input=False)))(matrix)
+    """LAPACK reads by columns, so the transpose spares a copy. Its results travel as one array."""
+
+    def decompose(matrix: Array) -> Array:
+        spectrum, vectors = jnp.linalg.eigh(matrix.T, symmetrize_input=False)
+        return jnp.vstack([vectors.T, spectrum])
+
+    rows = lane_by_lane(decompose)(matrix)
+    return rows[-1], rows[:-1].T

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .arrays import after_reading, as_floats, widest
+from .kernels import totals
 from .labels import is_named_row
 from .transforms import T, is_traced, numpy_promotion
 
@@ -132,7 +133,8 @@ def pack(model: Model) -> Float[Array, "*k p"]:
 
 def without_nan(model: Model) -> tuple[Model, Bool[Array, ""]]:
     """Zeros in place of a failed fit's NaN, which would spread to the derivatives of other fits."""
-    is_number = ~jnp.isnan(pack(model)).any()
+    bias = 0 if model.bias is None else model.bias[..., None]
+    is_number = totals(jnp.float32(jnp.isnan(model.weights) | jnp.isnan(bias)))[0] == 0
     return jax.tree.map(lambda leaf: jnp.where(is_number, leaf, 0), model), is_number
 
 

@@ -14,9 +14,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from .._core.devices import AxisName
-from .._core.exact import add_to_last
-from .._core.kernels import contract
+from .._core.exact import add_to_last, reciprocal
+from .._core.kernels import MOST_IN_ONE_KERNEL, contract
 from .._core.module import Module
+from .blocks import MOST_ROWS_IN_A_SUM, long_sum
 
 Sums = TypeVar("Sums")
 
@@ -35,7 +36,7 @@ class Frame(NamedTuple):
         return Frame(jnp.pad(self.center, extra), jnp.pad(self.scale, extra, constant_values=1))
 
     def to_user(self, theta: Float[Array, "*k p"]) -> Float[Array, "*k p"]:
-        coefficients = theta / self.scale
+        coefficients = theta * reciprocal(self.scale)
         return add_to_last(coefficients, -(coefficients * self.center).sum(-1))
 
     def from_user(self, coefficients: Float[Array, "*k p"]) -> Float[Array, "*k p"]:
@@ -84,6 +85,10 @@ class Block(Module):
 
     def total(self, values: Float[Array, "*k rows"], weight: Array) -> Float[Array, "*k"]:
         """The weighted sum over the rows, in the way that keeps most digits for this many."""
+        if len(weight) <= MOST_IN_ONE_KERNEL:
+            return (values * weight).sum(-1)
+        if len(weight) > MOST_ROWS_IN_A_SUM:
+            return long_sum(values * weight)
         return contract("...n,n->...", values, weight)
 
     @abc.abstractmethod

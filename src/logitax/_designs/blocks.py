@@ -18,6 +18,8 @@ from jaxtyping import Array
 from .._core.kernels import pair
 
 MOST_ROWS_IN_A_SUM = 4096  # Float32 products over more lose digits.
+# A table that is one block needs no loops, and is scaled only once. That is worth one bit.
+MOST_ROWS_IN_ONE_BLOCK = 2 * MOST_ROWS_IN_A_SUM
 _CHUNK = 32  # Terms that a long sum adds in sequence.
 # Of a block on a CPU. With more it leaves the cache, with fewer a core idles.
 _CACHED_ENTRIES = 400_000

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool
 
 from .._core.devices import AxisName, mesh_of, psum
 from .base import Block, Design, Features, Frame, Layout, Sums
-from .blocks import MOST_ROWS_IN_A_SUM, Sample, by_blocks
+from .blocks import MOST_ROWS_IN_A_SUM, MOST_ROWS_IN_ONE_BLOCK, Sample, by_blocks
 
 _MOST_PREPARED_ENTRIES = 2**25
 
@@ -81,14 +81,16 @@ class Blocked(Design):
         self.shards, self.width = X.count_shards(), X.row_width
         self.stride, self.only_block, self.sample = layout.stride, None, None
         rows = X.shape[0] // self.shards
-        fits = rows <= max(MOST_ROWS_IN_A_SUM, X.least_block) and not layout.stride
+        fits = rows <= max(MOST_ROWS_IN_ONE_BLOCK, X.least_block) and not layout.stride
         if (fits and rows * self.width <= _MOST_PREPARED_ENTRIES) or not layout.blocked:
             self.only_block = self._prepared(self._sharded(), layout.narrows)
         elif layout.stride:
             self.sample = self._every(layout.stride)
 
     def for_width(self, width: int) -> "Blocked":
-        return self.replace(width=max(self.width, width))
+        is_short = self._rows <= max(MOST_ROWS_IN_A_SUM, self.X.least_block)
+        only_block = self.only_block if is_short else None
+        return self.replace(width=max(self.width, width), only_block=only_block)
 
     def arrange(self, per_row: Array) -> Array:
         return jnp.moveaxis(per_row.reshape(*per_row.shape[:-1], self.shards, self._rows), -2, 0)

@@ -19,7 +19,7 @@ from .._core.arrays import pad_last
 from .._core.devices import AxisName, psum, vary_like
 from .._core.exact import sum_by_group
 from .base import Block, Frame, Layout, Size, Span
-from .blocks import MOST_ROWS_IN_A_SUM, long_sum
+from .blocks import MOST_ROWS_IN_A_SUM
 from .by_rows import Blocked, ByRows
 from .cells import Cells, add_at, cell_in_each_group, cells_of, cross, numeric_columns
 from .dense import DenseBlock, DenseMatrix
@@ -58,11 +58,6 @@ class CodedBlock(Block):
 
     def squared(self) -> "CodedBlock":
         return self.replace(numbers=self.numbers.squared())
-
-    def total(self, values: Array, weight: Array) -> Array:
-        if len(self.broken) <= MOST_ROWS_IN_A_SUM:
-            return self.numbers.total(values, weight)
-        return long_sum(values * weight)
 
     def gram(self, r: Array) -> Array:
         """A pair of factors at a time, so that it holds only vectors of rows."""

@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float
 from .._core.arrays import aligned_zeros, widest
 from .._core.devices import AxisName
 from .._core.exact import power_of_two_near, rounded
-from .._core.kernels import LEAST_VECTORISED, contract
+from .._core.kernels import LEAST_VECTORISED, MOST_IN_ONE_KERNEL, contract, pair
 from .base import Block, Frame, Layout, Size, bounded, square
-from .blocks import MOST_ROWS_IN_A_SUM
+from .blocks import MOST_ROWS_IN_ONE_BLOCK
 from .by_rows import Blocked, ByRows
 
 _SAMPLED_ROWS = 27  # For the frame: three rounds of medians of three.
@@ -33,7 +33,7 @@ class DenseBlock(Block):
     def of(X: Float[Array, "rows d"], frame: Frame, axes: str = "np") -> "DenseBlock":
         X, d = X.astype(frame.scale.dtype), X.shape[-1]
         # XLA evaluates a quotient once. Given the centre itself, it would find it for each entry.
-        factor, shift = 1 / frame.scale[:d], frame.center[:d] / frame.scale[:d]
+        factor, shift = (pair(jnp.ones_like(frame.scale), frame.center) / frame.scale)[:, :d]
         matrix = jnp.where(jnp.isfinite(X), bounded(X * factor - shift), 0)
         broken, ones = find_broken(X), (0, len(frame.scale) - d)
         if axes == "pn":  # Transposed before the padding, or XLA would keep both layouts.
@@ -45,14 +45,19 @@ class DenseBlock(Block):
         return rounded(z) if theta.shape[-1] == 1 else z  # XLA makes that a plain product.
 
     def weighted_sum(self, r: Array) -> Array:
+        if r.ndim == 1 and len(r) <= MOST_IN_ONE_KERNEL:
+            return self._weighted(r).sum(self.axes.index("n"))
         return self._contract(r, "n", "p")
 
     def squared(self) -> "DenseBlock":
         return self.replace(matrix=square(self.matrix) if self.squares is None else self.squares)
 
     def gram(self, r: Array) -> Array:
-        weighted = jnp.expand_dims(r, self.axes.index("p")) * self.matrix
-        return contract(f"{self.axes},{self.axes.replace('p', 'q')}->pq", weighted, self.matrix)
+        spec = f"{self.axes},{self.axes.replace('p', 'q')}->pq"
+        return contract(spec, self._weighted(r), self.matrix)
+
+    def _weighted(self, r: Array) -> Array:
+        return jnp.expand_dims(r, self.axes.index("p")) * self.matrix
 
     def _contract(self, values: Array, summed: str, kept: str) -> Array:
         if values.ndim == 1 and self.axes[1] == summed:  # XLA is slow at vector @ matrix.T.
@@ -77,7 +82,8 @@ class Dense(Blocked):
         """B B' for the columns B = (A - center) * factor, with zeros in the rows not `counted`."""
         block = self.only_block or self._prepared(self._sharded())
         matrix = ((block.matrix if block.axes == "np" else block.matrix.T) - center) * factor
-        matrix = jnp.where(counted[:, None], matrix, 0)
+        limit = float(jnp.finfo(matrix.dtype).max) ** 0.4  # LAPACK must not be given infinity.
+        matrix = jnp.where(counted[:, None], jnp.clip(matrix, -limit, limit), 0)
         return contract("ap,bp->ab", matrix, matrix)
 
 
@@ -119,7 +125,7 @@ class DenseMatrix(ByRows):
         return Dense(self, frame, axis_name, layout)
 
     def block(self, frame: Frame, narrows: bool = False) -> DenseBlock:
-        by_columns = self.shape[0] <= MOST_ROWS_IN_A_SUM and self.shape[1] < LEAST_VECTORISED
+        by_columns = self.shape[0] <= MOST_ROWS_IN_ONE_BLOCK and self.shape[1] < LEAST_VECTORISED
         return DenseBlock.of(self.values, frame, "pn" if narrows or by_columns else "np")
 
     def variances(self, weight: Array, axis_name: AxisName) -> tuple[Array, Array]:

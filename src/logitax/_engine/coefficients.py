@@ -32,7 +32,8 @@ def user_coefficients(
         return weights, shift
     if objective.loss.by_class:
         roughly = bias - totals(weights * center, axis=-1)[0]
-        shift = (roughly - objective.loss.balance(roughly))[survey.present.argmax()]
+        shifts = roughly - objective.loss.balance(roughly)  # They are alike in the present classes.
+        shift = shifts.max(where=survey.present, initial=-jnp.inf)
         shift *= objective.has_idle_bias
     large, small = split_dot(jnp.where(is_bias, shift, weights), jnp.where(is_bias, 1, center))
     small = bias - small
@@ -67,7 +68,7 @@ def _round_better(
     moves = units * (_spacing(theta) * (theta != 0) * ~is_bias)[..., None, :]
     moves *= spacing <= tolerances(error.dtype).coarsest_logit
     excess = error[..., None, None] + moves * (center * reciprocal(scale) + survey.means)
-    carried = jnp.round(excess / spacing) * spacing
+    carried = jnp.round(excess * reciprocal(spacing)) * spacing
     left = excess - carried  # The mean change of the logits.
 
     # A guess at each move's cost chooses one. The rows then say what it does cost.

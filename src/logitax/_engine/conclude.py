@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.control import first_of, keeping_its_rule, select
-from .._core.exact import add_to_last
+from .._core.exact import reciprocal
+from .._core.models import Model
 from .._core.results import FitResult, Status, void_if
 from .._core.stages import constant, is_staged, may_be, stage
 from .._core.transforms import Static, numpy_promotion
@@ -162,7 +163,7 @@ def with_derivatives(
 
     if (floor := objective.penalty.floor) is not None:
         value, history = jax.tree.map(lambda values: values - floor, (value, history))
-    model = objective.unpack(_with_tangent_of(coefficients, objective, theta))
+    model = _with_tangent_of(objective.unpack(coefficients), objective, theta)
     result = FitResult(model, status, steps, value, optimality, history)
     separating = jnp.abs(end.direction).reshape(-1, theta.shape[-1]).max(0)
     return Solved(void_if(status == Status.INVALID_INPUT.value, result), separating, end)
@@ -170,17 +171,20 @@ def with_derivatives(
 
 @keeping_its_rule
 @jax.custom_jvp
-def _with_tangent_of(coefficients: Theta, objective: Objective, theta: Theta) -> Theta:
-    """The carefully rounded `coefficients`, with the derivative of the plain map from `theta`."""
-    return coefficients
+def _with_tangent_of(model: Model, objective: Objective, theta: Theta) -> Model:
+    """The carefully rounded `model`, with the derivative of the plain map from `theta`."""
+    return model
 
 
 @_with_tangent_of.defjvp
 @numpy_promotion()
-def _tangent(primals: tuple, tangents: tuple) -> tuple[Theta, Theta]:
+def _tangent(primals: tuple, tangents: tuple) -> tuple[Model, Model]:
     objective = primals[1]
-    change = objective.to_user(tangents[2])
+    center, scale = objective.design.frame
+    change = objective.unpack(tangents[2] * reciprocal(scale))
     if objective.has_free_bias:
-        shift = objective.loss.balance(change[..., -1]) - change[..., -1]
-        change = add_to_last(change, objective.has_idle_bias * shift)
+        bias = change.bias - (change.weights * center[:-1]).sum(-1)
+        if not (objective.is_standard and objective.penalty.is_smooth):  # Or all columns balance.
+            bias = jnp.where(objective.has_idle_bias, objective.loss.balance(bias), bias)
+        change = type(change)(change.weights, bias)
     return _with_tangent_of(*primals), change

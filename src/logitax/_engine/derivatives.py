@@ -70,10 +70,7 @@ def _derivatives(
     )
     objective, rhs = fixed.restated(problem), jnp.where(usable, -slope_dot, 0)
     if face is None:
-        theta_dot = _balance(
-            optimum, _solve(objective, optimum, theta, None, _balance(optimum, rhs))
-        )
-        v_dot = None
+        theta_dot, v_dot = _solve(objective, optimum, theta, None, rhs), None
     else:
         theta_dot, v_dot = _along_face(
             objective, optimum, theta, face, rhs, jnp.where(usable, prox_dot, 0)
@@ -121,20 +118,19 @@ def _along_face(
     along = jacobian(prox_dot / root)
     across = prox_dot - root * jacobian(along)
     force = rhs - times(across) + along / root + across / face.steps
-    x = _solve(objective, optimum, theta, face, jacobian(root * _balance(optimum, force)))
-    theta_dot = across + _balance(optimum, root * jacobian(x))
+    x = _solve(objective, optimum, theta, face, jacobian(root * _balance(optimum.objective, force)))
+    theta_dot = across + _balance(optimum.objective, root * jacobian(x))
     subgradient_dot = rhs - times(theta_dot)
     return theta_dot, theta_dot + face.steps * subgradient_dot
 
 
-def _balance(optimum: Optimum, change: Theta) -> Theta:
+def _balance(objective: Objective, change: Theta) -> Theta:
     """`change` without any shift of all classes, in the columns whose optimum has a zero mean.
 
     Those are the columns whose penalty has no kink. The Hessian is nearly singular along their
     shift, and would magnify rounding.
     """
-    objective = optimum.objective
-    balanced, kinkless = objective.balance(change), objective.penalty.active(0 * optimum.theta)
+    balanced, kinkless = objective.balance(change), objective.penalty.active(jnp.zeros_like(change))
     return balanced if kinkless is None else jnp.where(kinkless, balanced, change)
 
 
@@ -169,10 +165,11 @@ def _solve(
 
     def solve(vector: Theta) -> Theta:
         size = totals(jnp.abs(vector))[0]  # Squares of a tiny cotangent would underflow.
-        unit = vector / jnp.where(size > 0, size, 1)
-        if fixed_face is None:
-            return size * hessian.solve(unit, active, tolerance).x
-        return size * fixed_face.solver(hessian)(unit, tolerance, True).x
+        divisor = jnp.where(size > 0, size, 1)
+        if fixed_face is not None:
+            return size * fixed_face.solver(hessian)(vector / divisor, tolerance, True).x
+        unit = _balance(hessian.objective, vector) / divisor
+        return size * _balance(hessian.objective, hessian.solve(unit, active, tolerance).x)
 
     def agree(vector: Theta) -> Theta:
         # Changes nothing going forward. Transposed, it gives all devices the same system to

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.control import select, when, while_loop
-from .._core.exact import add_to_last
-from .._core.kernels import contract
+from .._core.exact import add_to_last, reciprocal
+from .._core.kernels import contract, totals
 from .._core.stages import looping_stage, may_be, stage
-from .._designs import Block, DenseMatrix, Frame, Layout
+from .._designs import DenseMatrix, Frame, Layout
 from .._newton import Existence, decide_existence
-from .._objective import Form, Objective, Point, Rows, Survey
+from .._objective import Form, Objective, Point, Survey
 from .._penalties import Penalty, Scalar, Theta
 from .loop import iterate, trials
 from .options import Options
@@ -91,22 +92,18 @@ def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s
     span, (_, scale) = survey.row_span, objective.design.frame
     assert span is not None
     (n, _), d = span.vectors.shape, len(scale) - objective.use_bias
-    unit = Frame(*(jnp.full(n + objective.use_bias, each, scale.dtype) for each in (0, 1)))
+    ones: Any = np.ones(n + objective.use_bias, scale.dtype)
+    sizes = jnp.where(np.arange(len(scale)) < d, scale * reciprocal(span.unit), 0)
     # Columns have a mean square of one, as the solver expects. The penalty takes their size.
-    l2 = objective.penalty.l2[0] * (scale[0] / span.unit) ** 2
+    l2 = objective.penalty.l2[0] * sizes[0] ** 2
     strengths = jnp.where(span.spectrum > 0, l2 * n / span.spectrum, 1)
     small = objective.replace(
-        design=DenseMatrix(span.vectors * n**0.5).design(unit, None, Layout()),
+        design=DenseMatrix(span.vectors * n**0.5).design(Frame(0 * ones, ones), None, Layout()),
         penalty=Penalty(jnp.concatenate([strengths, objective.penalty.l2[d:]])),
         form=Form(correlation=False, matrix=False),
     )
-
-    def moments(block: Block, rows: Rows) -> tuple[Array, Array]:
-        return block.weighted_sum(rows.weight), block.squared().weighted_sum(rows.weight)
-
-    means, squares = small.design.reduce(moments, small.rows)
     bias = survey.null.theta[..., d:]
-    zeros = jnp.zeros((*bias.shape[:-1], len(means)), l2.dtype)
+    zeros = jnp.zeros((*bias.shape[:-1], len(ones)), l2.dtype)
     null = Point(
         zeros.at[..., n:].set(bias),
         survey.null.value,
@@ -114,7 +111,9 @@ def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s
         survey.null.variance,
         zeros if objective.loss.by_class else None,
     )
-    small_survey = survey._replace(means=means, squares=squares, row_span=None, null=null)
+    # The moments only precondition, so those for rows of even weight will do.
+    means = ones * (np.arange(len(ones)) >= n)
+    small_survey = survey._replace(means=means, squares=ones, row_span=None, null=null)
     # A start of unknown value counts as lost, so the first trial evaluates the null model.
     start = null._replace(value=jnp.full_like(null.value, jnp.inf))
     # An eighth of the gap leaves room for the way back.
@@ -128,11 +127,11 @@ def _solve_in_row_span(objective: Objective, survey: Survey, options: Options, s
     of_rows = contract("...e,ne->...n", end.point.theta[..., :n] * factors, span.vectors)
     design = objective.design
     sums = design.reduce(lambda block, r: block.weighted_sum(r), design.arrange(of_rows))
-    theta = (sums - span.center * of_rows.sum(-1, keepdims=True)) * (scale / span.unit) ** 2
-    theta = jnp.concatenate([theta[..., :d], end.point.theta[..., n:]], -1)
+    theta = (sums - span.center * sums[..., -1:]) * sizes**2
+    bias = end.point.theta[..., n:].sum(-1) - totals(theta * span.center, axis=-1)[0]
     return s._replace(
         phase=jnp.where(_may_move(options, s), Phase.WARM_START.value, s.phase),
-        pending=add_to_last(theta, -(theta * span.center).sum(-1)) - s.point.theta,
+        pending=add_to_last(theta, bias) - s.point.theta,
         estimate=end.estimate,
     )
 

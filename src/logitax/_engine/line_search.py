@@ -21,9 +21,12 @@ _IMPROVED = 0.7  # An estimate of the gap must fall to this share of the best to
 
 
 class Secant(NamedTuple):
-    """A step, the change of the gradient along it, and their product if that is `usable`."""
+    """The `change` of the gradient along a step, and their `product` if that is `usable`.
 
-    step: Float[Array, " size"]
+    The `dual` is the step over that product.
+    """
+
+    dual: Float[Array, " size"]
     change: Float[Array, " size"]
     product: Scalar
     usable: Bool[Array, ""]
@@ -121,7 +124,7 @@ def judge(
         rise=jnp.maximum(jnp.minimum(slope + product, rise + noise), 0),
         shrinkage=after / before,
         squared_norm=squared_norm,
-        secant=Secant(step.ravel(), change.ravel(), product, usable),
+        secant=Secant(step.ravel() * inverse, change.ravel(), product, usable),
     )
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.control import while_loop
+from .._core.control import select, while_loop
 from .._core.kernels import in_turn
 from .._core.stages import is_staged, looping_stage, may_be, repeat_until
 from .._core.transforms import count_lanes, max_over_lanes
@@ -126,12 +126,9 @@ def _confirm(objective: Objective, survey: Survey, options: Options, s: State) -
     if not loop.must_confirm:
         return s
 
-    def turn(c: _Carry) -> _Carry:
-        bound = jnp.fmin(c.state.bound, exact_penalty_bound(objective, survey, c.state.point))
-        s = c.state._replace(bound=bound)
-        return _Carry(loop.enter(s, jnp.int32(Phase.EXAMINE.value), loop.is_met(s)))
-
-    return while_loop(lambda c: c.state.phase == Phase.CONFIRM.value, turn, _Carry(s)).state
+    new = s._replace(bound=jnp.fmin(s.bound, exact_penalty_bound(objective, survey, s.point)))
+    new = loop.enter(new, jnp.int32(Phase.EXAMINE.value), loop.is_met(new))
+    return select(s.phase == Phase.CONFIRM.value, new, s)
 
 
 @looping_stage

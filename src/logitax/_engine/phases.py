@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool
 
 from .._core.control import first_of, select
 from .._core.exact import reciprocal
-from .._core.kernels import in_turn, totals
+from .._core.kernels import in_turn, sum_over, totals
 from .._core.tolerances import tolerances
 from .._newton import Existence, may_separate, penalty_bound
 from .._objective import Objective, Point, Survey, may_be_singular
@@ -55,7 +55,8 @@ class Loop:
         loop = Loop(objective, survey, options)  # From the plain values, so all loops share it.
         small = objective.penalty.l2, moments, loop.frame, loop.spectrum, loop.least_size
         l2, moments, loop.frame, loop.spectrum, loop.least_size = in_turn(small, carry)
-        loop.objective = objective.replace(penalty=objective.penalty.replace(l2=l2))
+        rows = objective.rows._replace(y=in_turn(objective.rows.y, carry))
+        loop.objective = objective.replace(penalty=objective.penalty.replace(l2=l2), rows=rows)
         loop.survey = survey._replace(**moments)
         return loop
 
@@ -74,11 +75,8 @@ class Loop:
 
     def largest_bound(self, s: State) -> Scalar:
         """That ends the fit, with room for its bias to round. Negative until it is polished."""
-        center, scale = self.frame
-        (taken_up,) = totals(jnp.abs(s.point.theta * (center * reciprocal(scale))))
-        rounding = s.point.variance.max() * (self.limits.eps / 2 * taken_up) ** 2
         allowed = self.tol * s.point.size
-        allowed -= jnp.minimum(rounding, _MOST_FOR_BIAS * allowed)
+        allowed -= jnp.minimum(s.reserve, _MOST_FOR_BIAS * allowed)
         is_polished = s.estimate <= self.aim(s.steps) * s.point.size
         return jnp.where(is_polished, allowed / (1 + self.tol), -1)
 
@@ -108,8 +106,10 @@ class Loop:
             ProgressBar.counting("step").report(s.steps, self.options.max_steps, jnp.bool_(True))
 
         forecast, is_loose = jnp.full_like(s.bound, jnp.inf), False
+        center, scale = self.frame
+        terms = jnp.abs(s.point.theta * (center * reciprocal(scale)))  # The bias takes them up.
         if objective.is_standard:
-            forecast, looseness = penalty_bound(objective, self.survey, s.point)
+            forecast, looseness, taken_up = penalty_bound(objective, self.survey, s.point, terms)
             s = s._replace(
                 bound=s.bound if self.is_coupled else jnp.fmin(s.bound, forecast),
                 estimate=jnp.where(is_own, jnp.fmin(s.estimate, forecast), s.estimate),
@@ -119,6 +119,10 @@ class Loop:
                 gap = forecast + self.limits.curvature_floor * s.point.size
                 is_loose = is_own & may_be_singular(self.spectrum) & (gap * looseness > _LOOSE)
                 is_loose &= self.options.polishes
+        else:
+            (taken_up,) = totals(terms, axis=-1)
+        error = objective.loss.coupling * self.limits.eps / 2 * taken_up
+        s = s._replace(reserve=sum_over(jnp.ravel(s.point.variance * error**2), 0))
 
         near = s.estimate <= self.aim(s.steps) * jnp.maximum(s.point.size, self.least_size)
         near |= is_near

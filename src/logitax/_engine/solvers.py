@@ -61,17 +61,17 @@ class LBFGS(Solver):
         (duals, changes, products, _, trust), shape = memory, point.theta.shape
         first = project(duals, point.gradient.ravel())
         rest = point.gradient - combine(first, changes).reshape(shape)
-        step = objective.balance(assuming_even_curvature(objective, survey, point).solve(rest))
+        step = assuming_even_curvature(objective, survey, point).solve(rest)
         second = products * first - trust * project(changes, step.ravel())
-        direction = -(trust * step + combine(second, duals).reshape(shape))
+        direction = -(trust * objective.balance(step) + combine(second, duals).reshape(shape))
         # The decrement in full trust, so that short steps are not taken for a small gap.
         return Proposal(
             direction, ((1 - trust) * step * rest - direction * point.gradient) / 2, memory
         )
 
     def learn(self, memory: Any, secant: Secant, best_length: Scalar) -> _Secants:
-        (duals, changes, products, learned, trust), (step, change, product, usable) = memory, secant
-        dual, change = jnp.where(usable, step / product, 0), jnp.where(usable, change, 0)
+        (duals, changes, products, learned, trust), usable = memory, secant.usable
+        dual, change = (jnp.where(usable, each, 0) for each in (secant.dual, secant.change))
         slot = usable & (jnp.arange(len(products)) == learned)
         duals -= project(duals, change)[:, None] * dual
         # The root damps it, since the learned directions had their part in the step too.
@@ -79,9 +79,9 @@ class LBFGS(Solver):
         return _Secants(
             jnp.where(slot[:, None], dual, duals),
             jnp.where(slot[:, None], change, changes),
-            jnp.where(slot, product, products),
+            jnp.where(slot, secant.product, products),
             jnp.where(learned + usable < len(products), learned + usable, 0),
-            jnp.clip(trust, 1 / len(step), 1),  # No correlation matrix has a larger eigenvalue.
+            jnp.clip(trust, 1 / len(dual), 1),  # No correlation matrix has a larger eigenvalue.
         )
 
 
@@ -130,8 +130,8 @@ class BFGS(Solver):
         return Proposal(-step, step * point.gradient / 2, memory)
 
     def learn(self, memory: Any, secant: Secant, best_length: Scalar) -> Array:
-        step, change, product, usable = secant
-        mapped, dual = project(memory, change), step / product
+        dual, change, product, usable = secant
+        mapped = project(memory, change)
         other = (product + totals(change * mapped)[0]) / 2 * dual - mapped
         return memory + jnp.where(usable, jnp.outer(dual, other) + jnp.outer(other, dual), 0)
 

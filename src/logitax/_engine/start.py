@@ -128,11 +128,12 @@ def begin(
     state = State(
         phase=phase,
         ending=first_of((~valid, Ending.INVALID_INPUT), otherwise=Ending.NONE),
-        existence=known_existence(objective, survey, attained),
+        existence=known_existence(objective, survey, attained | (not options.searches)),
         steps=jnp.int32(0),
         point=start,
         bound=unknown,
         estimate=unknown,
+        reserve=unknown,
         pending=step,
         kinked=penalty.kinked_change(start.theta, step) if penalty.proximal else None,
         retries=jnp.int32(0),

@@ -42,6 +42,7 @@ class State(NamedTuple):
     Attributes:
         bound: the proven gap, or infinity.
         estimate: the guessed gap.
+        reserve: the gap that the rounding of the user's bias may add.
         pending: a step to try: in the solver's own phases, only if it `retries`.
         kinked: with a proximal term, a bound on the kinked part's change along that step.
         check_below: for a solver without curvature, the estimate that is worth an examination.
@@ -54,6 +55,7 @@ class State(NamedTuple):
     point: Point
     bound: Scalar
     estimate: Scalar
+    reserve: Scalar
     pending: Theta
     kinked: Scalar | None
     retries: Int[Array, ""]

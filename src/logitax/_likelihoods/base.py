@@ -148,8 +148,8 @@ class Likelihood(Module):
         return self
 
     @abc.abstractmethod
-    def infeasible(self, z: Logits, y: Labels, dz: Logits) -> PerRow:
-        """The probability of the pairs that `dz`, to first order, would at least halve."""
+    def infeasible(self, z: Logits, y: Labels, terms: Terms, contrast: Logits) -> PerRow:
+        """The probability of the pairs that a `contrast`, to first order, would at least halve."""
 
     def without_absent(self, values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Zeros for the classes that do not compete."""

@@ -62,9 +62,9 @@ class Binary(LogLoss):
             variance = jnp.where(self.is_barrier, bend, variance)
         return Terms(label * jnp.abs(z) + _log1p(odds), residual, variance, variance)
 
-    def infeasible(self, z: Logits, y: Labels, dz: Logits) -> PerRow:
-        losing = 1 / (1 + jnp.exp(jnp.where(dz > 0, z, -z)))
-        return jnp.where((1 - losing) * jnp.abs(dz) >= 0.5, losing, 0)
+    def infeasible(self, z: Logits, y: Labels, terms: Terms, contrast: Logits) -> PerRow:
+        losing = 1 / (1 + jnp.exp(jnp.where(contrast > 0, z, -z)))
+        return jnp.where((1 - losing) * jnp.abs(contrast) >= 0.5, losing, 0)
 
     def extreme_margins(self, dz: Logits, y: Labels, offset: Logits | None) -> tuple[Array, Array]:
         up, down = jnp.where(y > 0, dz, 0), jnp.where(y < 1, -dz, 0)

@@ -143,12 +143,11 @@ class Custom(Likelihood):
     def shift_free(self, gradient: Array, share: Array) -> Array:
         return jnp.where(self.ignores_shifts, self.base.shift_free(gradient, share), gradient)
 
-    def infeasible(self, z: Logits, y: Targets, dz: Logits) -> PerRow:
+    def infeasible(self, z: Logits, y: Targets, terms: Terms, contrast: Logits) -> PerRow:
         # As for the log loss, a long step that halves a slope is on a fading tail. What the loss
         # has left to lose there is about its slope squared over its curvature.
-        _, residual, variance, curvature = self.terms(z, y)
-        change = self.curve(curvature, y, dz)
-        is_long = jnp.abs(self.balance(dz)) > _LONG_STEP
+        _, residual, variance, curvature = terms
+        change, is_long = self.weigh(curvature, contrast), jnp.abs(contrast) > _LONG_STEP
         fades = is_long & (-change / residual >= 0.5) & (variance > 0)
         left = jnp.where(fades & (residual != 0), residual / variance * residual, 0)
         if not self.shape:

@@ -6,9 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
-from .._core.kernels import sum_over, totals, unfused
+from .._core.kernels import sum_over, unfused
 from .._core.models import Model, SoftmaxRegression
 from .base import Labels, Logits, LogLoss, PerPair, PerRow, Terms, multiplier
 
@@ -57,7 +58,7 @@ class Softmax(LogLoss):
     def targets(self, y: Labels) -> PerPair:
         if y.ndim == 2:
             return y
-        return (y == jnp.arange(self.n_classes, dtype=y.dtype)[:, None]).astype(y.dtype)
+        return (y == np.arange(self.n_classes, dtype=y.dtype)[:, None]).astype(y.dtype)
 
     def is_mask(self, offset: Any) -> Any:
         return offset <= _MASKS_BELOW
@@ -133,9 +134,8 @@ class Softmax(LogLoss):
         product = curvature * self.contrast(curvature, y, dz)
         return product - self._anchor(curvature, y) * sum_over(product, 0)
 
-    def infeasible(self, z: Logits, y: Labels, dz: Logits) -> PerRow:
-        p = self.terms(z, y).curvature
-        return sum_over(jnp.where(self.contrast(p, y, dz) <= -0.5, p, 0), 0)
+    def infeasible(self, z: Logits, y: Labels, terms: Terms, contrast: Logits) -> PerRow:
+        return sum_over(jnp.where(contrast <= -0.5, terms.curvature, 0), 0)
 
     def extreme_margins(self, dz: Logits, y: Labels, offset: Logits | None) -> tuple[Array, Array]:
         margins = jnp.where(self._counted(offset, y), sum_over(self.targets(y) * dz, 0) - dz, 0)
@@ -146,14 +146,14 @@ class Softmax(LogLoss):
 
     def balance(self, theta: Array, location: Callable[..., Array] | None = None) -> Array:
         present = self.without_absent(jnp.ones(self.n_classes, theta.dtype))
-        shift = self.without_absent(theta * (1 / jnp.maximum(present.sum(), 1))).sum(0)
+        shift = sum_over(self.without_absent(theta * (1 / jnp.maximum(present.sum(), 1))), 0)
         if location is not None:
             shift = location(theta, present > 0, shift)
         return self.without_absent(theta - shift)
 
     def shift_free(self, gradient: Array, share: Array) -> Array:
         share = self.without_absent(share)
-        total, slope = totals(share, gradient, axis=0)
+        total, slope = sum_over(share, 0), sum_over(gradient, 0)
         return gradient - share / jnp.where(total > 0, total, 1) * slope
 
     def _counted(self, z: Logits | None, y: Labels) -> Bool[Array, "k rows"]:

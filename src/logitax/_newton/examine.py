@@ -173,11 +173,12 @@ def _effect_on_rows(
 
     def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
         z, dz, *of_growing = products(block, vectors)
-        terms, *its_terms = products(block.squared(), squares)
+        sizes, *its_terms = products(block.squared(), squares)
         z = rows.with_offset(z)
-        _, residual, variance, curvature = loss.terms(z, rows.y)
-        infeasible, change = loss.infeasible(z, rows.y, dz), loss.contrast(curvature, rows.y, dz)
-        blurred = logit_rounding(variance + jnp.abs(residual), terms)
+        _, residual, variance, curvature = terms = loss.terms(z, rows.y)
+        change = loss.contrast(curvature, rows.y, dz)
+        infeasible = loss.infeasible(z, rows.y, terms, change)
+        blurred = logit_rounding(variance + jnp.abs(residual), sizes)
         per_pair = residual * change, variance * change**2 * change**2, blurred
         per_row = (sum_over(each.reshape(-1, len(rows.weight)), 0) for each in per_pair)
         moved = raised_and_lowered(objective, rows, *of_growing, *its_terms) if of_growing else ()

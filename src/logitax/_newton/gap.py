@@ -11,22 +11,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.kernels import contract, identity, pair, sum_over, totals
+from .._core.tolerances import tolerances
 from .._designs import Block
 from .._likelihoods import Logits
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Scalar, Theta
-from .linear import damped_inverse
+from .linear import solve_definite
 
 # Probabilities stay positive if no two logits of a row part by one or more. This is far inside.
 _LONGEST_BIAS_STEP = 1 / 16
 _LARGEST_LOGIT_ERROR = 64  # Its exponential is finite in float32.
 
 
-def penalty_bound(objective: Objective, survey: Survey, point: Point) -> tuple[Scalar, Scalar]:
+def penalty_bound(
+    objective: Objective, survey: Survey, point: Point, terms: Any = 0
+) -> tuple[Scalar, Scalar, Float[Array, "*k"]]:
     """The bound, which reads no data, and the most that a logit's square can move per unit of gap.
 
     It takes each logit's bias alone. A softmax's are coupled, so there it only forecasts
-    `exact_penalty_bound`.
+    `exact_penalty_bound`. It sums any `terms` of each logit too, which costs nothing.
     """
     gradient = objective.penalty.least_subgradient(point.theta, point.gradient)
     inverse = jnp.where(objective.is_free_bias, 0, 1 / objective.penalty.l2)
@@ -34,15 +37,16 @@ def penalty_bound(objective: Objective, survey: Survey, point: Point) -> tuple[S
     # each row's curvature as its weight. For one logit, Cauchy and Schwarz bound those sums.
     sums = point.variance / 4 * survey.squares if point.moments is None else point.moments**2
     parts = gradient * gradient * inverse, sums * inverse, survey.squares * inverse
-    of_weights, sums, looseness = totals(*parts, axis=-1)
+    of_weights, sums, looseness, total = totals(*parts, terms, axis=-1)
     bound = of_weights / 2
     if objective.has_free_bias:
-        step = jnp.abs(gradient[..., -1]) / point.variance
-        bound += step * (jnp.sqrt(of_weights * sums) + step * (sums / 2 + point.variance))
-        bound = jnp.where(step < _LONGEST_BIAS_STEP, bound, jnp.inf)
+        slope, variance = jnp.abs(gradient[..., -1]), point.variance  # The step is their ratio.
+        cross = jnp.sqrt(of_weights * sums)
+        bound += slope * (cross + slope * (sums / 2 / variance + 1)) / variance
+        bound = jnp.where(slope < _LONGEST_BIAS_STEP * variance, bound, jnp.inf)
     if objective.loss.by_class:
         bound, looseness = totals(objective.loss.without_absent(bound))[0], looseness[0]
-    return or_infinite(bound), 2 * looseness
+    return or_infinite(bound), 2 * looseness, total
 
 
 def exact_penalty_bound(objective: Objective, survey: Survey, point: Point) -> Scalar:
@@ -56,9 +60,11 @@ def exact_penalty_bound(objective: Objective, survey: Survey, point: Point) -> S
     # The biases' Hessian is a graph Laplacian. A diagonal summed from the rest cancels less.
     links, p = design.scan(measure, objective.rows)
     is_diagonal = identity(len(links))
-    (diagonal,) = totals(jnp.where(is_diagonal, 0, links), axis=0)
-    slope = loss.shift_free(point.gradient[..., -1], point.variance)
-    step = -damped_inverse(jnp.where(is_diagonal, diagonal, -links), diagonal)(slope)
+    diagonal = sum_over(jnp.where(is_diagonal, 0, links), 0)
+    diagonal = jnp.where(diagonal > 0, (1 + tolerances(links.dtype).first_jitter) * diagonal, 1)
+    # The jitter turns the slope's rounding into a shift of all classes.
+    slope = point.gradient[..., -1]
+    step = loss.balance(solve_definite(jnp.where(is_diagonal, diagonal, -links), -slope))
 
     def respond(block: Block, part: tuple[Rows, Array]) -> Array:
         rows, p = part
@@ -91,7 +97,7 @@ def most_rise(objective: Objective, survey: Survey, point: Point, step: Theta) -
 
     def visit(block: Block, rows: Rows) -> Array:
         z, dz = block.times(pair(point.theta, step))
-        curvature = loss.curvature(rows.with_offset(z), rows.y)
+        curvature = loss.terms(rows.with_offset(z), rows.y).curvature
         change = loss.contrast(curvature, rows.y, dz)
         curved, largest = loss.weigh(curvature, change) * change, jnp.abs(dz)
         if loss.shape:

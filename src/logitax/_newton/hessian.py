@@ -215,8 +215,8 @@ def hessian_at(
         visit, objective.rows
     )
     variance = sums[..., -1] if objective.use_bias else variance
-    total = jnp.where(variance > 0, variance, 1)[..., None]
-    metric = from_moments(objective, survey, theta, variance, sums / total, squares / total)
+    each = 1 / jnp.where(variance > 0, variance, 1)[..., None]
+    metric = from_moments(objective, survey, theta, variance, sums * each, squares * each)
     diagonal = jnp.maximum(squares - metric.data, 0) + metric.diagonal
     gram = None if gram is None else gram + _penalty_matrix(objective, theta)
     damping = tolerances(theta.dtype).derivative_damping if damping is None else damping

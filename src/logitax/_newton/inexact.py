@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from .._core.kernels import totals
+from .._core.kernels import in_turn, totals
 from .._core.tolerances import tolerances
 from .._objective import Point, Survey
 from .._penalties import Scalar, Theta
@@ -51,15 +51,17 @@ def solve_tolerance(
     # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
     (reach,) = totals(_weakly_held(hessian) * hessian.diagonal * theta * theta)
     slight = (limits.default_tol * point.size) ** 2 / reach
+    fixed = jnp.stack([point.size, 1 / point.size, noise, slight, strict])  # One kernel, not five.
 
     def tolerance(decrement: Scalar) -> Scalar:
-        share = decrement / point.size
+        size, per_size, noise, slight, strict = in_turn(fixed, decrement)
+        share = decrement * per_size
         rough = jnp.clip(jnp.sqrt(share) / 8, _EXACT, roughest)
         forcing = jnp.where(share < strict, jnp.clip(noise / decrement, _FINEST, _EXACT), rough)
         wanted = decrement * jnp.where(decrement > 0, forcing, 0)
         # No more than rounding tells a face from its neighbour.
         if not hessian.objective.penalty.is_smooth:
-            wanted += jnp.minimum(noise * point.size, decrement / _SLIGHT)
+            wanted += jnp.minimum(noise * size, decrement / _SLIGHT)
         wanted = jnp.fmin(wanted, jnp.where(share < strict, slight + _FINEST * decrement, jnp.inf))
         return wanted if searching is None else jnp.where(searching, in_search * decrement, wanted)
 

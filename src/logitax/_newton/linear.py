@@ -1,11 +1,13 @@
-"""The two ways to solve with a symmetric matrix: Cholesky's method and conjugate gradients."""
+"""Solving with a symmetric matrix: by elimination, or by conjugate gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from .._core.control import while_loop
 from .._core.devices import vary_like
@@ -26,6 +28,20 @@ def inverse_cholesky(matrix: Float[Array, "size size"]) -> Float[Array, "size si
         return lax.linalg.triangular_solve(lower, ones, left_side=True, lower=True)
 
     return lane_by_lane(invert)(matrix)
+
+
+def solve_definite(matrix: Float[Array, "size size"], rhs: Float[Array, " size"]) -> Array:
+    """By Gauss-Jordan elimination, which unlike LAPACK takes all lanes of a `vmap` at once."""
+
+    def eliminate(j: Array, rows: Array) -> Array:
+        cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        row, column = cut(rows, j, 1, 0), cut(rows, j, 1, 1)
+        is_pivot = jnp.arange(len(rows), dtype=j.dtype)[:, None] == j
+        multiples = jnp.where(is_pivot, -1, column) * row / cut(row, j, 1, 1)
+        return jnp.where(is_pivot, 0, rows) - multiples
+
+    rows = jnp.column_stack([matrix, rhs])
+    return lax.fori_loop(np.int32(0), np.int32(len(rows)), eliminate, rows)[:, -1]
 
 
 def damped_inverse(matrix: Float[Array, "size size"], diagonal: Array) -> Callable[[Array], Array]:
@@ -68,7 +84,7 @@ class _Descent(NamedTuple):
     decrement: Float[Array, ""]
     size: Float[Array, ""]  # The residual's.
     wanted: Float[Array, ""]
-    turns: Int[Array, ""]
+    turns: Float[Array, ""]  # It travels with the other floats.
 
 
 def conjugate_gradients(
@@ -110,9 +126,9 @@ def conjugate_gradients(
         )
 
     zeros, zero = jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype)
-    start = _Descent(zeros, rhs, zeros, zero, zero + 1, zero, jnp.int32(-1))
+    start = _Descent(zeros, rhs, zeros, zero, zero + 1, zero, zero - 1)
     if not is_long:
         first = precondition(rhs)
-        start = start._replace(direction=first, size=totals(rhs * first)[0], turns=jnp.int32(0))
+        start = start._replace(direction=first, size=totals(rhs * first)[0], turns=zero)
     end = while_loop(unfinished, iterate, start, enabled)
     return Solution(end.x, end.decrement, end.size <= end.wanted, end.residual)

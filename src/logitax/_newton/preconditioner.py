@@ -29,14 +29,15 @@ class Preconditioner(NamedTuple):
         return add_to_last(step, -totals(self.center * step, axis=-1)[0])
 
     def solve(self, gradient: Theta) -> Theta:
-        root = jnp.where(self.diagonal > 0, lax.rsqrt(self.diagonal), 0)
-        scaled = root * self.center_gradient(gradient)
-        if self.correlation is not None:
-            spectrum, vectors = self.correlation
-            # Along each eigenvector the data's part is correlated and the penalty's is not.
-            share = project(vectors * vectors, self.data * root * root)
-            scaled = project(vectors, scaled)
-            scaled = combine(scaled / (share * spectrum + jnp.maximum(1 - share, 0)), vectors)
+        centered, is_used = self.center_gradient(gradient), self.diagonal > 0
+        if self.correlation is None:
+            return self.uncenter_step(centered / jnp.where(is_used, self.diagonal, jnp.inf))
+        spectrum, vectors = self.correlation
+        root = jnp.where(is_used, lax.rsqrt(self.diagonal), 0)
+        # Along each eigenvector the data's part is correlated and the penalty's is not.
+        share = project(vectors * vectors, self.data * root * root)
+        scaled = project(vectors, root * centered)
+        scaled = combine(scaled / (share * spectrum + jnp.maximum(1 - share, 0)), vectors)
         return self.uncenter_step(root * scaled)
 
 

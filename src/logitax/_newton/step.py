@@ -167,7 +167,12 @@ def checked_by_rows(
     objective, theta, direction = step.hessian.objective, point.theta, step.direction
     penalty, limits = objective.penalty, tolerances(theta.dtype)
     kinked = penalty.kinked_change(theta, direction) if step.kinked is None else step.kinked
-    slope = jnp.abs(loss_slope + totals(penalty.smooth_gradient(theta) * direction)[0] + kinked)
+    shift = gains = jnp.zeros_like(theta)
+    if objective.loss.by_class and penalty.is_smooth:  # A solve cannot see a shift of all classes.
+        shift = objective.best_shift(theta + direction) - (theta + direction)
+        gains = shift * penalty.curve(theta, shift)
+    of_penalty, gain = totals(penalty.smooth_gradient(theta) * direction, gains)
+    slope = jnp.abs(loss_slope + of_penalty + kinked)
 
     held = held_back(step.hessian, survey, direction, step.decrement, slope)
     at_stake = held.at_stake if searching is None else jnp.where(searching, 0, held.at_stake)
@@ -177,11 +182,7 @@ def checked_by_rows(
 
     is_smooth = penalty.is_smooth | (searching is not None and searching)
     decrement = jnp.where(is_smooth, jnp.minimum(step.decrement, slope), step.decrement)
-    exact, allowance = step.exact & ~(is_held_back | held.perhaps), step.allowance + at_stake
-    if objective.loss.by_class:  # A shift of all classes is too flat for the solve to see.
-        shift = objective.best_shift(theta + direction) - (theta + direction)
-        direction += shift * penalty.is_smooth
-        (gain,) = totals(shift * penalty.curve(theta, shift))
-        allowance += jnp.abs(gain) * penalty.is_smooth  # Rounding can make it negative.
-    step = step._replace(direction=direction, decrement=decrement, exact=exact, allowance=allowance)
-    return step, inquiry
+    exact = step.exact & ~(is_held_back | held.perhaps)
+    allowance = step.allowance + at_stake + jnp.abs(gain)  # Rounding can make that negative.
+    step = step._replace(decrement=decrement, exact=exact, allowance=allowance)
+    return step._replace(direction=direction + shift), inquiry

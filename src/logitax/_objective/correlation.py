@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.control import when
+from .._core.exact import power_of_two_near, reciprocal
 from .._core.kernels import diagonal_of, eigh, identity, totals
 from .._core.stages import is_staged, stage
 from .._core.tolerances import tolerances
@@ -45,21 +46,18 @@ class RowSpan(NamedTuple):
 
 
 @stage
-def row_span_of(objective: Objective, support: Array | None) -> RowSpan:
+def row_span_of(objective: Objective, means: Array, support: Array | None) -> RowSpan:
     design: Any = objective.design
     scale = design.frame.scale
     counted = jnp.ones(design.X.shape[0], bool) if support is None else support
     is_weight = jnp.arange(len(scale)) < len(scale) - objective.use_bias
-    center = jnp.zeros_like(scale)
-    if objective.has_free_bias:
-        sums = design.reduce(
-            lambda block, r: block.weighted_sum(r),
-            design.arrange(1.0 * counted).astype(scale.dtype),
-        )
-        center = jnp.where(is_weight, sums / jnp.maximum(sums[-1], 1), 0)
-    unit = scale.max(where=is_weight, initial=0)
-    gram = design.row_gram(center, is_weight * scale / unit, counted)
-    spectrum, vectors = eigh(jnp.where(jnp.isfinite(gram), gram, 0))
+    if support is not None:  # Any centre will do, and lanes with other weights can share this one.
+        shares = design.arrange(counted / jnp.maximum(counted.sum(dtype=scale.dtype), 1))
+        means = design.reduce(lambda block, r: block.weighted_sum(r), shares)
+    center = jnp.where(is_weight & objective.has_free_bias, means, 0)
+    unit = power_of_two_near(totals(is_weight * scale / len(scale))[0])
+    gram = design.row_gram(center, is_weight * scale * reciprocal(unit), counted)
+    spectrum, vectors = eigh(gram)
     is_real = spectrum > tolerances(scale.dtype).eigenvalue_floor * spectrum[-1]
     return RowSpan(jnp.where(is_real, spectrum, 0), jnp.where(is_real, vectors, 0), center, unit)
 

@@ -162,7 +162,8 @@ class Objective(Module):
         terms = self.loss.terms(z, rows.y)
         # One wide product is faster than two.
         gradient, moments = block.weighted_sum(rows.weight * pair(terms.residual, terms.variance))
-        value = block.total(pair(terms.loss, terms.loss), rows.weight)[0]
+        # Without this choice, XLA would take the sum over classes into the total, a kernel each.
+        value = block.total(jnp.where(terms.loss == jnp.inf, jnp.nan, terms.loss), rows.weight)
         variance = moments[..., -1] if self.use_bias else block.total(terms.variance, rows.weight)
         return (
             value,

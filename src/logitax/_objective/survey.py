@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.devices import AxisName
 from .._core.exact import add_to_last
-from .._core.kernels import totals
+from .._core.kernels import sum_over, totals
 from .._core.stages import constant, stage
 from .._core.tolerances import tolerances
 from .._core.transforms import Static
@@ -98,7 +98,7 @@ def prepare(
         correlation = correlation_of(problem, objective, survey.squares, support)
         survey = survey._replace(correlation=correlation)
     if form.row_span:
-        survey = survey._replace(row_span=row_span_of(objective, support))
+        survey = survey._replace(row_span=row_span_of(objective, survey.means, support))
     return objective.replace(form=form), survey
 
 
@@ -145,13 +145,10 @@ def _survey(
     if follows_shares:
         bias = objective.loss.log_loss.logits_of(log_shares - lead)
 
-    def visit(block: Block, rows: Rows) -> tuple:
-        z = jnp.broadcast_to(bias[..., None], (*labels.by_class, len(rows.weight)))
-        *at_null, means = objective.loss_sums(block, rows, rows.with_offset(z), True)
-        squares = block.squared().weighted_sum(rows.weight)
-        return means, squares, totals(block.broken * rows.weight)[0], at_null
-
-    means, squares, broken, at_null = design.reduce(visit, objective.rows)
+    if follows_shares and labels.by_class and offsets is None:
+        at_null, means, squares, broken = _at_the_shares(objective, shares)
+    else:
+        at_null, means, squares, broken = _at_the_bias(objective, bias)
     survey = Survey(
         valid=valid & (broken == 0),
         means=means,
@@ -169,6 +166,39 @@ def _survey(
         masks=n_masked > 0,
     )
     return objective, survey, support
+
+
+def _at_the_bias(objective: Objective, bias: Array) -> tuple[Any, Array, Array, Array]:
+    """The null model's sums as in a `Point`, the columns' moments, and broken rows' weight."""
+
+    def visit(block: Block, rows: Rows) -> tuple:
+        z = jnp.broadcast_to(bias[..., None], (*bias.shape, len(rows.weight)))
+        *at_null, means = objective.loss_sums(block, rows, rows.with_offset(z), True)
+        return at_null, means, *_squares_and_broken(block, rows.weight)
+
+    return objective.design.reduce(visit, objective.rows)
+
+
+def _at_the_shares(objective: Objective, shares: Array) -> tuple[Any, Array, Array, Array]:
+    """The same for a softmax that predicts the class shares in every row."""
+    p = shares / sum_over(shares, 0)
+    is_most = p > 0.5  # One less its share would cancel.
+    not_p = jnp.where(is_most, sum_over(jnp.where(is_most, 0, p), 0), 1 - p)
+
+    def visit(block: Block, rows: Rows) -> tuple:
+        targets = objective.loss.log_loss.targets(rows.y)
+        residual = p[:, None] * (1 - targets) - not_p[:, None] * targets
+        sums = map(block.weighted_sum, (rows.weight * residual, rows.weight))
+        return *sums, *_squares_and_broken(block, rows.weight)
+
+    gradient, means, *others = objective.design.reduce(visit, objective.rows)
+    log_p, variance = jnp.where(is_most, jnp.log1p(-not_p), jnp.log(p)), p * not_p
+    value = jnp.where(p > 0, -p * log_p, 0).sum()
+    return (value, gradient, variance, variance[:, None] * means), means, *others
+
+
+def _squares_and_broken(block: Block, weight: Array) -> tuple[Array, Array]:
+    return block.squared().weighted_sum(weight), totals(block.broken * weight)[0]
 
 
 @jax.custom_batching.custom_vmap
