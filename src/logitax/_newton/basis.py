@@ -258,8 +258,9 @@ def _model(
     # Where all of a column's rows have faded, a step along it is rounding even if nothing cancels.
     masses = columns + jnp.broadcast_to(survey.squares, theta.shape).ravel() / _FADED
     # A ridge far below rounding takes the exact dependences out of the other vectors, whose terms
-    # would otherwise cancel for no purpose.
-    ridge = limits.eps**3 * masses.reshape(theta.shape)
+    # would otherwise cancel for no purpose. Outliers that have faded must not make it large.
+    typical = jnp.minimum(survey.squares, 1) / _FADED
+    ridge = limits.eps**3 * (columns.reshape(theta.shape) + typical)
     # A dependence is long and goes first. Where the rows' curvatures have changed, its rounding may
     # pass for a direction, which would lend that length to all the others. It sits one turn out.
     is_linked = is_real & ~((diagonal_of(gram) > _SOARED) & (size < _ROUGH**2 * blur))
