@@ -161,8 +161,10 @@ def examine(
 def _effect_on_rows(
     objective: Objective, theta: Theta, step: Step, growing: Theta | None, sampled: Any
 ) -> _Effect:
-    loss = objective.loss
-    vectors, squares = [theta, objective.for_all_rows(step.direction, sampled)], [theta * theta]
+    loss, size = objective.loss, theta * theta
+    if step.hessian is None and loss.by_class:  # The result will be balanced, and rounded again.
+        size = jnp.maximum(size, objective.balance(theta) ** 2)
+    vectors, squares = [theta, objective.for_all_rows(step.direction, sampled)], [size]
     if growing is not None:
         vectors, squares = [*vectors, growing], [*squares, largest_by_column(growing) ** 2]
 
