@@ -63,6 +63,26 @@ def test_few_shot_episodes_and_their_gradient():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rare", [1, 1e-8])
+def test_a_softmax_starts_at_the_class_shares_however_rare(rare):
+    X, y = synthetic(k=3)
+    options = dict(sample_weight=np.where(y == 1, 1, rare), l2=1e-3 * rare)
+    start = fit_quietly(X, y, n_classes=3, max_steps=0, **options)
+    assert_close(start.loss, reference.objective(start.model, X, y, **options), 2e-6)
+    assert lgx.fit(X, y, n_classes=3, **options).converged
+
+
+@pytest.mark.slow
+def test_the_largest_single_block_keeps_its_digits_on_sorted_labels():
+    X, y = synthetic(8192, 70)
+    X, y = np.float32(X[np.argsort(y)] + 1), np.sort(y)
+    for l2 in 1e-3, 1e9:
+        result = lgx.fit(X, y, l2=l2)
+        assert reference.gap(result, X, y, l2=l2) < 1e-7
+        assert_close(result.loss, reference.objective(result.model, X, y, l2=l2), 1e-6)
+
+
+@pytest.mark.slow
 def test_tall_data_with_a_dummy_that_the_sample_misses():
     X, y = synthetic(70_001, 4)
     rare = replaced(np.zeros(len(y)), [1, 2, 3, 5], 1)

@@ -213,6 +213,35 @@ def test_newtons_method_comes_up_to_the_wall_that_outliers_make():
 
 
 @pytest.mark.slow
+def test_the_square_of_a_code_does_not_damp_newtons_step():
+    """Its rows have faded, so the other rows alone decide that weight."""
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        z, code = rng.normal(size=600), rng.integers(1, 6, 600)
+        labels = rng.random(600) < expit(3 * z + code**2 - 9)
+        code[:30], labels[:30] = 999_999, True
+        table = np.float32(np.c_[z, code, code**2])
+        best = reference.optimum(table[30:], labels[30:])
+        assert_close(fit_quietly(table, labels).model.weights, best.weights, 1e-3)
+
+
+@pytest.mark.slow
+def test_balancing_the_classes_rounds_the_logits_of_coded_rows():
+    """Three classes share those rows, and their weights times the code must cancel."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        z, code = rng.normal(size=(300, 2)), rng.integers(1, 6, 300)
+        labels = np.argmax(rng.gumbel(size=(300, 4)) + np.outer(3 - code, [3, 0, 0, 0]), 1)
+        code[:12], labels[:12] = 999_999, 1 + np.arange(12) % 3
+        table = np.c_[code, z].astype(np.float32)
+        result = fit_quietly(table, labels, n_classes=4, solver=lgx.Newton())
+        with jax.enable_x64(True):
+            best = fit_quietly(table.astype(float), labels, n_classes=4).model
+        ours, least = (reference.objective(each, table, labels) for each in (result.model, best))
+        assert ours / least - 1 < result.optimality
+
+
+@pytest.mark.slow
 def test_a_code_for_missing_values_beside_every_level_of_a_factor():
     """The code makes the centred bias huge, and the levels leave a direction to drift along."""
     for seed in range(20):
