@@ -226,6 +226,20 @@ def test_the_square_of_a_code_does_not_damp_newtons_step():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("k", [None, 2])
+def test_the_powers_of_a_code_are_not_collinear_on_the_other_rows(k):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        z, is_coded = rng.normal(size=900), rng.random(900) < 0.015
+        code = np.where(is_coded, 9999.0, rng.integers(1, 6, 900))
+        labels = rng.random(900) < expit(z + ~is_coded * (code - 3) ** 2 / 4)
+        table = np.c_[z, code, code**2, code**3].astype(np.float32)
+        result = fit_quietly(table, labels, n_classes=k)
+        ours = reference.objective(result.model, table, labels)
+        assert not result.converged or ours / reference.optimum(table, labels).loss - 1 < 1e-6
+
+
+@pytest.mark.slow
 def test_balancing_the_classes_rounds_the_logits_of_coded_rows():
     """Three classes share those rows, and their weights times the code must cancel."""
     for seed in range(20):

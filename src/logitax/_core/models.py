@@ -133,8 +133,7 @@ def pack(model: Model) -> Float[Array, "*k p"]:
 
 def without_nan(model: Model) -> tuple[Model, Bool[Array, ""]]:
     """Zeros in place of a failed fit's NaN, which would spread to the derivatives of other fits."""
-    bias = 0 if model.bias is None else model.bias[..., None]
-    is_number = totals(jnp.float32(jnp.isnan(model.weights) | jnp.isnan(bias)))[0] == 0
+    is_number = totals(jnp.float32(jnp.isnan(pack(model))))[0] == 0
     return jax.tree.map(lambda leaf: jnp.where(is_number, leaf, 0), model), is_number
 
 

@@ -19,7 +19,7 @@ from .._core.devices import AxisName, mesh_of, psum
 from .base import Block, Design, Features, Frame, Layout, Sums
 from .blocks import MOST_ROWS_IN_A_SUM, MOST_ROWS_IN_ONE_BLOCK, Sample, by_blocks
 
-_MOST_PREPARED_ENTRIES = 2**25
+_MOST_PREPARED_ENTRIES, _MOST_PREPARED_IF_LONG = 2**25, 2**22
 
 
 class ByRows(Features):
@@ -81,15 +81,15 @@ class Blocked(Design):
         self.shards, self.width = X.count_shards(), X.row_width
         self.stride, self.only_block, self.sample = layout.stride, None, None
         rows = X.shape[0] // self.shards
-        fits = rows <= max(MOST_ROWS_IN_ONE_BLOCK, X.least_block) and not layout.stride
-        if (fits and rows * self.width <= _MOST_PREPARED_ENTRIES) or not layout.blocked:
+        most = _MOST_PREPARED_ENTRIES if self._is_short else _MOST_PREPARED_IF_LONG
+        fits = rows <= max(MOST_ROWS_IN_ONE_BLOCK, X.least_block) and rows * self.width <= most
+        if (fits and not layout.stride) or not layout.blocked:
             self.only_block = self._prepared(self._sharded(), layout.narrows)
         elif layout.stride:
             self.sample = self._every(layout.stride)
 
     def for_width(self, width: int) -> "Blocked":
-        is_short = self._rows <= max(MOST_ROWS_IN_A_SUM, self.X.least_block)
-        only_block = self.only_block if is_short else None
+        only_block = self.only_block if self._is_short else None
         return self.replace(width=max(self.width, width), only_block=only_block)
 
     def arrange(self, per_row: Array) -> Array:
@@ -138,6 +138,11 @@ class Blocked(Design):
     @property
     def _rows(self) -> int:
         return self.X.shape[0] // self.shards
+
+    @property
+    def _is_short(self) -> bool:
+        """Whether a loop over blocks could have just one."""
+        return self._rows <= max(MOST_ROWS_IN_A_SUM, self.X.least_block)
 
     def _sharded(self) -> ByRows:
         return jax.tree.map(lambda a: a.reshape(self.shards, self._rows, *a.shape[1:]), self.X)

@@ -34,6 +34,7 @@ _LEAST_CURVATURE = 1e-8  # Of the slope. A saturated row has none, and would ste
 _MOST_CANCELLATION = 1e5  # Squared. With more, a step's logits are too rough to prove existence.
 _SETTLED_GROWTH = 2  # A vector whose squared length grows by less in a turn has stopped changing.
 _LEAST_GROWTH = 16  # The jitter's effect is taken as at least this many times the jitter.
+_LARGEST_COLUMN = 1.5  # A power of 1 / eps. Its rounding is then a fiftieth of a typical entry.
 _FADED = 100  # A column counts for at least its mean square over this, whatever its rows' mass.
 
 
@@ -213,7 +214,7 @@ def _measure(
     loss, theta, q, eps = objective.loss, point.theta, len(basis), tolerances(basis.dtype).eps
     contrasts, in_logits = _contrasts(objective, basis), _loss_part(objective, basis)
 
-    def visit(block: Block, rows: Rows) -> tuple[Array, ...]:
+    def visit(block: Block, rows: Rows) -> tuple:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
         changes = loss.contrast(curvature, rows.y, block.times(in_logits))
         force, mass = rows.weight * residual, rows.weight * (variance + jnp.abs(residual))
@@ -222,14 +223,20 @@ def _measure(
         gram = loss_matrix(loss, rows.weight, curvature, changes)
         slope = contract("qn,n->q", changes.reshape(q, -1), force.ravel())
         size = contract("qn,n->q", square(changes.reshape(q, -1)), mass.ravel())
-        return gram, slope, size, block.squared().weighted_sum(pair(mass, force * force))
+        whole = None if objective.use_bias else loss.pooled(mass).sum(-1, keepdims=True)
+        return gram, slope, size, block.squared().weighted_sum(pair(mass, force * force)), whole
 
     design = objective.design.for_width(2 * q * math.prod(loss.shape))  # Plain and weighed.
-    gram, slope, size, columns = design.reduce(visit, objective.rows, sampled)
-    gram, size, columns = objective.for_all_rows((gram, size, columns), sampled)
+    gram, slope, *sums = design.reduce(visit, objective.rows, sampled)
+    gram, size, columns, whole = objective.for_all_rows((gram, *sums), sampled)
+    # The rounding of a few enormous rows must not cover what a vector does to the ordinary ones.
+    # A shift of all classes does nothing to any.
+    whole = columns[0, ..., -1:] if whole is None else whole
+    most = jnp.where(contrasts**2 > eps * basis**2, whole * eps**-_LARGEST_COLUMN, jnp.inf)
+    ordinary = jnp.minimum(columns[0], most).reshape(q, -1)
     vectors, columns = basis.reshape(q, -1), columns.reshape(2, -1)
     in_loss, moves = (each.reshape(q, -1) for each in (in_logits**2, contrasts**2 * survey.squares))
-    parts = [in_loss * columns[0], in_loss * columns[1], vectors * vectors, moves]
+    parts = [in_loss * ordinary, in_loss * columns[1], vectors * vectors, moves]
     if sampled is not None:  # The slope is that of all rows.
         parts.append(vectors * (point.gradient - objective.penalty.smooth_gradient(theta)).ravel())
     terms, noise, length, moves, *of_all_rows = totals(*parts, axis=-1)

@@ -11,12 +11,13 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.control import while_loop
 from .._core.devices import vary_like
-from .._core.kernels import combine, identity, lane_by_lane, project, totals
+from .._core.kernels import combine, diagonal_of, identity, lane_by_lane, project, totals
 from .._core.tolerances import tolerances
 from .._penalties import Theta
 
 JITTER_GROWTH = 32  # After a factorisation has failed.
 _MOST_ITERATIONS = 2000
+_MOST_ELIMINATED = 256  # Unknowns. With more, LAPACK is the faster.
 
 
 def inverse_cholesky(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
@@ -32,6 +33,8 @@ def inverse_cholesky(matrix: Float[Array, "size size"]) -> Float[Array, "size si
 
 def solve_definite(matrix: Float[Array, "size size"], rhs: Float[Array, " size"]) -> Array:
     """By Gauss-Jordan elimination, which unlike LAPACK takes all lanes of a `vmap` at once."""
+    if len(rhs) > _MOST_ELIMINATED:
+        return damped_inverse(matrix, diagonal_of(matrix))(rhs)
 
     def eliminate(j: Array, rows: Array) -> Array:
         cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
