@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from .kernels import totals
 
@@ -20,10 +20,10 @@ def power_of_two_near(size: Array) -> Array:
     return (single.view(jnp.int32) & exponent).view(jnp.float32).astype(size.dtype)
 
 
-def reciprocal(power_of_two: Array) -> Array:
+def reciprocal(power_of_two: ArrayLike) -> Array:
     """By negating its exponent. XLA would give a quotient a kernel of its own."""
-    bits = 2 * np.float32(1).view(np.int32) - power_of_two.astype(jnp.float32).view(jnp.int32)
-    return bits.view(jnp.float32).astype(power_of_two.dtype)
+    bits = 2 * np.float32(1).view(np.int32) - jnp.float32(power_of_two).view(jnp.int32)
+    return bits.view(jnp.float32).astype(jnp.result_type(power_of_two))
 
 
 def split_dot(

@@ -67,9 +67,9 @@ def _times_vector(spec: str, as_sum: Callable[[Array, Array], Array], a: Array, 
     return alone(a, b)
 
 
-def pair(a: Array, b: Array) -> Array:
+def pair(a: ArrayLike, b: ArrayLike) -> Array:
     """`jnp.stack`, which XLA's concatenation would make slow."""
-    return jnp.where(np.arange(2).reshape(2, *[1] * max(a.ndim, b.ndim)) == 0, a, b)
+    return jnp.where(np.arange(2).reshape(2, *[1] * max(jnp.ndim(a), jnp.ndim(b))) == 0, a, b)
 
 
 def identity(size: int) -> Any:
@@ -85,7 +85,8 @@ def diagonal_of(matrix: Float[Array, "p p"]) -> Float[Array, " p"]:
 def in_turn(tree: T, carry: Any) -> T:
     """`tree`, hidden from XLA as if it changed with a loop's `carry`.
 
-    XLA would move each bit of arithmetic on it out of the loop, into a kernel of its own.
+    XLA would move each bit of arithmetic on it out of the loop, into a kernel of its own. On
+    NumPy's arrays it does that arithmetic while it compiles, so those are left in sight.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:  # The barrier would make all of it vary.
         return tree

@@ -42,11 +42,7 @@ class Preconditioner(NamedTuple):
 
 
 def from_moments(
-    objective: Objective,
-    survey: Survey,
-    theta: Theta,
-    variance: Float[Array, "*k"],
-    *moments: Array,
+    objective: Objective, survey: Survey, theta: Theta, variance: Float[Array, "*k"], *moments: Any
 ) -> Preconditioner:
     """From the mean curvature, and the columns' means and mean squares with it as the weight."""
     means, squares = moments
