@@ -109,12 +109,11 @@ def most_rise(objective: Objective, survey: Survey, point: Point, step: Theta) -
     slope = penalty.least_subgradient(point.theta, point.gradient)
     # That slope is of rounded logits, so the true ones may be a little further along.
     errors = (jnp.finfo(step.dtype).eps / 4 * point.theta) ** 2 * survey.squares
-    rest, blurred = totals(
-        jnp.abs(slope * step) + step * penalty.curve(point.theta, step) / 2,
-        point.variance[..., None] * errors,
+    linear, of_penalty, blurred = totals(
+        slope * step, step * penalty.curve(point.theta, step), point.variance[..., None] * errors
     )
     root = jnp.sqrt(objective.design.reduce(visit, objective.rows)) + jnp.sqrt(blurred)
-    return rest + root**2 / 2
+    return jnp.abs(linear) + (of_penalty + root**2) / 2
 
 
 def logit_rounding(mass: Logits, terms: Logits) -> Logits:
