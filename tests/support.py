@@ -19,6 +19,16 @@ def fit_quietly(*args, **options):
         return lgx.fit(*args, **options)
 
 
+def gap_to_float64(fit, table, labels, **options):
+    """Where curvatures span 1e12, the references in SciPy end far short of the optimum."""
+    with jax.enable_x64(True):
+        table, model = np.float64(table), jax.tree.map(np.float64, fit.model)
+        classes = len(model.weights) if model.weights.ndim == 2 else None
+        best = lgx.fit(table, labels, n_classes=classes, **options)
+        assert best.converged
+        return float(lgx.loss(model, table, labels, **options) / best.loss - 1)
+
+
 def slow_but(values, *quick):
     """Parameters that belong to the slow tier, except for the `quick` ones."""
     return [pytest.param(each, marks=[pytest.mark.slow] * (each not in quick)) for each in values]

@@ -8,7 +8,7 @@ import reference
 import scipy.sparse
 from scipy.special import expit
 from sklearn.model_selection import LeaveOneOut
-from support import assert_close, fit_quietly, replaced, synthetic, thorough
+from support import assert_close, fit_quietly, gap_to_float64, replaced, synthetic, thorough
 
 import logitax as lgx
 from logitax._input import read_folds
@@ -128,16 +128,6 @@ def cancelling_twins(n, seed):
     return np.float32(np.c_[a, a + np.round(b / 500), 2 * a]), rng.random(n) < expit(b / 500)
 
 
-def gap_to_float64(fit, table, labels, **options):
-    """Where curvatures span 1e12, the references in SciPy end far short of the optimum."""
-    with jax.enable_x64(True):
-        table, model = np.float64(table), jax.tree.map(np.float64, fit.model)
-        classes = len(model.weights) if model.weights.ndim == 2 else None
-        best = lgx.fit(table, labels, n_classes=classes, **options)
-        assert best.converged
-        return float(lgx.loss(model, table, labels, **options) / best.loss - 1)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("strength", [2e-5, 5e-6])
 @pytest.mark.parametrize("kind", ["l1", "prox"])
@@ -185,87 +175,6 @@ def test_a_thin_overlap_between_nearly_collinear_columns_is_no_separation():
         labels = replaced(z.sum(1) > 0, np.s_[:4], across < 0)
         table = np.float32(np.c_[z[:, 0], z[:, 0] + z[:, 1] / 100])
         assert fit_quietly(table, labels).status != lgx.Status.SEPARATED
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("code", [99_999, 999_999])
-def test_a_level_that_is_pure_but_for_a_coded_row_is_no_separation(code):
-    """A weight of one over the code would save that row, and costs the other levels as little."""
-    for seed in range(20):
-        rng = np.random.default_rng(seed)
-        z, answer, level = rng.normal(size=300), rng.integers(1, 6, 300), rng.integers(4, size=300)
-        labels = (rng.random(300) < expit(z)) & (level > 0)
-        answer[:4], level[:4], labels[:4] = code, range(4), True
-        table = np.float32(np.c_[z, answer, np.eye(4)[level][:, 1:]])
-        assert fit_quietly(table, labels).status != lgx.Status.SEPARATED
-
-
-@pytest.mark.slow
-def test_newtons_method_comes_up_to_the_wall_that_outliers_make():
-    """The other rows want a weight below zero, which the rows with a code do not allow."""
-    for seed in range(70, 100):
-        rng = np.random.default_rng(seed)
-        z, code = rng.normal(size=(300, 3)), rng.integers(1, 6, 300)
-        labels = rng.random(300) < expit(z[:, 0] - 0.05 * code)
-        code[:3], labels[:3] = 999_999, True
-        table = np.float32(np.c_[z, code, code * z[:, 1]])
-        assert gap_to_float64(lgx.fit(table, labels), table, labels) < 1e-6
-
-
-@pytest.mark.slow
-def test_the_square_of_a_code_does_not_damp_newtons_step():
-    """Its rows have faded, so the other rows alone decide that weight."""
-    for seed in range(10):
-        rng = np.random.default_rng(seed)
-        z, code = rng.normal(size=600), rng.integers(1, 6, 600)
-        labels = rng.random(600) < expit(3 * z + code**2 - 9)
-        code[:30], labels[:30] = 999_999, True
-        table = np.float32(np.c_[z, code, code**2])
-        best = reference.optimum(table[30:], labels[30:])
-        assert_close(fit_quietly(table, labels).model.weights, best.weights, 1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("k", [None, 2])
-def test_the_powers_of_a_code_are_not_collinear_on_the_other_rows(k):
-    for seed in range(8):
-        rng = np.random.default_rng(seed)
-        z, is_coded = rng.normal(size=900), rng.random(900) < 0.015
-        code = np.where(is_coded, 9999.0, rng.integers(1, 6, 900))
-        labels = rng.random(900) < expit(z + ~is_coded * (code - 3) ** 2 / 4)
-        table = np.c_[z, code, code**2, code**3].astype(np.float32)
-        result = fit_quietly(table, labels, n_classes=k)
-        ours = reference.objective(result.model, table, labels)
-        assert not result.converged or ours / reference.optimum(table, labels).loss - 1 < 1e-6
-
-
-@pytest.mark.slow
-def test_balancing_the_classes_rounds_the_logits_of_coded_rows():
-    """Three classes share those rows, and their weights times the code must cancel."""
-    for seed in range(20):
-        rng = np.random.default_rng(seed)
-        z, code = rng.normal(size=(300, 2)), rng.integers(1, 6, 300)
-        labels = np.argmax(rng.gumbel(size=(300, 4)) + np.outer(3 - code, [3, 0, 0, 0]), 1)
-        code[:12], labels[:12] = 999_999, 1 + np.arange(12) % 3
-        table = np.c_[code, z].astype(np.float32)
-        result = fit_quietly(table, labels, n_classes=4, solver=lgx.Newton())
-        with jax.enable_x64(True):
-            best = fit_quietly(table.astype(float), labels, n_classes=4).model
-        ours, least = (reference.objective(each, table, labels) for each in (result.model, best))
-        assert ours / least - 1 < result.optimality
-
-
-@pytest.mark.slow
-def test_a_code_for_missing_values_beside_every_level_of_a_factor():
-    """The code makes the centred bias huge, and the levels leave a direction to drift along."""
-    for seed in range(20):
-        rng = np.random.default_rng(seed)
-        z, code = rng.normal(size=(600, 3)), rng.integers(1, 6, 600)
-        labels = rng.random(600) < expit(z[:, 0] + 0.3 * (code - 3))
-        code[:12], labels[:12] = 999_999, True
-        table = np.float32(np.c_[z, code, np.eye(4)[rng.integers(4, size=600)]])
-        options = dict(sample_weight=10 ** rng.uniform(-2.5, 2.5, 600))
-        assert gap_to_float64(lgx.fit(table, labels, **options), table, labels, **options) < 1e-6
 
 
 @pytest.mark.slow

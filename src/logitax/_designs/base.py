@@ -21,6 +21,10 @@ from .blocks import MOST_ROWS_IN_A_SUM, long_sum
 
 Sums = TypeVar("Sums")
 
+# A column's scale ignores a few entries this many times as large as the others, and as one. Where
+# the others are far below one, they are the tail of a probability and stand for zero.
+OUTLYING = 256
+
 
 class Frame(NamedTuple):
     """The solver's columns are `(X - center) / scale`, then a column of ones if there is a bias.

@@ -50,7 +50,7 @@ class Loop:
     @staticmethod
     def within(objective: Objective, survey: Survey, options: Options, carry: Array) -> "Loop":
         """For the body of a loop with this `carry`, so that small arithmetic stays in it."""
-        names = "means", "squares", "outlier", "concentration", "entropy"
+        names = "means", "squares", "total_square", "concentration", "entropy"
         moments = {name: getattr(survey, name) for name in names}
         loop = Loop(objective, survey, options)  # From the plain values, so all loops share it.
         small = objective.penalty.l2, moments, loop.frame, loop.spectrum, loop.least_size

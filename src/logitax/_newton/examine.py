@@ -122,7 +122,7 @@ def examine(
     if not all(term.is_quadratic for term in stated.smooth):
         allowance += _beyond_the_model(objective, survey, point, direction)
 
-    exact &= survey.outlier < jnp.finfo(theta.dtype).max ** 0.45  # No product has overflowed.
+    exact &= survey.squared_outlier < jnp.finfo(theta.dtype).max ** 0.9  # Nothing has overflowed.
     exact &= loss.is_log_loss | (was_convexified == 0)
     if sampled is not None:  # Anything doubtful is for all rows to decide.
         exact &= ~sampled | (step.conditioned & (effect.n_infeasible == 0))
@@ -148,7 +148,7 @@ def examine(
     # Infeasible pairs are separated, or belong to outliers whose curvature hides what the other
     # rows want. Leaving them out would lower the objective by their probability. It would also lift
     # the curvature that they add, at most that probability times the largest entry squared.
-    hidden = (decrement / point.size * survey.outlier) * (effect.infeasible * survey.outlier)
+    hidden = decrement / point.size * (effect.infeasible * survey.squared_outlier)
     bound = objective.for_all_rows(decrement + allowance, sampled) + effect.infeasible + hidden
     # A step that is mostly the gradient's rounding may be along a dependence not yet found.
     remainder = effect.fourth_moment / 4 + step.removable

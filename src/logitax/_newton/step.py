@@ -16,6 +16,7 @@ from .hessian import Hessian, KeptMatrix, hessian_at
 from .inexact import held_back, noise_variance, solve_tolerance
 from .lasso_step import lasso_step
 from .linear import JITTER_GROWTH
+from .swamping import Swamping
 
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
 
@@ -124,9 +125,11 @@ def step_by_products(
     gradient = (
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )
+    swamping = Swamping.of(hessian, survey, point)
+    gradient += swamping.probe(hessian.diagonal)
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
     tolerance = solve_tolerance(hessian, survey, point, strict, searching)
-    allowance, removable, kinked, is_strict = 0.0, 0.0, None, True
+    allowance, removable, kinked = 0.0, 0.0, None
     if penalty.proximal:
         found = step_by_prox(hessian, survey, point, tolerance, enabled)
         solution, kinked, face, size, solves = found
@@ -143,14 +146,13 @@ def step_by_products(
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down
         # until no zero wants to. The Hessian's diagonal says nothing: a twin may give way.
         rounding = jnp.sqrt(noise_variance(survey) * hessian.diagonal) + 4 * eps * penalty.l1
+        is_unknown = swamping.matters & (violation > -rounding)
         violation = jnp.maximum(violation - rounding, 0)
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
-        (allowance,) = totals(jnp.where(violation > 0, gain, 0))
+        (allowance,) = totals(jnp.where(is_unknown, jnp.inf, jnp.where(violation > 0, gain, 0)))
     else:
         solution = hessian.solve(-point.gradient, free, tolerance, enabled)
-        is_strict = (solution.decrement < strict * point.size) | (
-            searching is not None and searching
-        )
+    is_strict = (solution.decrement < strict * point.size) | (searching is not None and searching)
     found = solution.x, solution.decrement, solution.accurate & is_strict
     step = Step(*found, False, allowance, removable, kinked, hessian)
     return step, inquiry._replace(failed=~solution.accurate & (inquiry.failed == 0))
@@ -174,7 +176,7 @@ def checked_by_rows(
     of_penalty, gain = totals(penalty.smooth_gradient(theta) * direction, gains)
     slope = jnp.abs(loss_slope + of_penalty + kinked)
 
-    held = held_back(step.hessian, survey, direction, step.decrement, slope)
+    held = held_back(step.hessian, survey, point, direction, step.decrement, slope)
     at_stake = held.at_stake if searching is None else jnp.where(searching, 0, held.at_stake)
     is_held_back = held.surely | (at_stake > limits.default_tol * point.size)
     lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)

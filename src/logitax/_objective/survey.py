@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._core.devices import AxisName
-from .._core.exact import add_to_last
+from .._core.exact import add_to_last, rough_reciprocal
 from .._core.kernels import sum_over, totals
 from .._core.stages import constant, stage
 from .._core.tolerances import tolerances
@@ -39,7 +39,7 @@ class Survey(NamedTuple):
         null: the best fit with no weights, or with an offset one near it. It has no penalty.
         entropy: the loss of predicting the class shares; 1 if there is only one class.
         concentration: the sum of the squared weights: one over the effective number of rows.
-        outlier: a bound on the size of any entry.
+        total_square: the sum of the `squares`.
         present: the classes that have weight.
         lacks_class: whether a free bias runs to infinity for a class that has no weight.
         has_one_class: whether it does so for all classes but one, which leaves nothing to fit.
@@ -54,7 +54,7 @@ class Survey(NamedTuple):
     null: Point
     entropy: Float[Array, ""]
     concentration: Float[Array, ""]
-    outlier: Float[Array, ""]
+    total_square: Float[Array, ""]
     present: Bool[Array, " classes"]
     lacks_class: Bool[Array, ""]
     has_one_class: Bool[Array, ""]
@@ -65,6 +65,12 @@ class Survey(NamedTuple):
         """Zero for a column that is constant within rounding."""
         variances = self.squares - self.means**2
         return jnp.where(variances > _CONSTANT * self.squares, variances, 0)
+
+    @property
+    def squared_outlier(self) -> Float[Array, ""]:
+        """No entry's square exceeds the sum of them all; 64 allows for uneven weights."""
+        most = 64 * self.total_square * rough_reciprocal(self.concentration)
+        return jnp.fmax(most, tolerances(most.dtype).largest_outlier ** 2)
 
     def penalised(self, point: Point, penalty: Penalty) -> Point:
         """`point.penalised`. The elastic net adds nothing to the null model."""
@@ -158,8 +164,7 @@ def _survey(
         null=Point(add_to_last(jnp.zeros_like(at_null[1]), bias), *at_null),
         entropy=jnp.where(n_present < 2, 1, entropy),
         concentration=concentration,
-        # No entry exceeds the root of the sum of squares; 8 allows for uneven weights.
-        outlier=jnp.fmax(8 * jnp.sqrt(totals(squares)[0] / concentration), limits.largest_outlier),
+        total_square=totals(squares)[0],
         present=present,
         lacks_class=follows_shares & (n_lacking > 0),
         has_one_class=follows_shares & (n_lacking > 0) & (n_present < 2),
