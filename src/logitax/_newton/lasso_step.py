@@ -98,7 +98,7 @@ def lasso_step(
     tolerance: Callable[[Array], Array],
     enabled: Bool[Array, ""],
 ) -> tuple[Solution, Theta]:
-    """The step in the `free` coefficients, and by how much each zero's slope then exceeds `l1`."""
+    """The step in the `free` coefficients, and by how much it leaves each zero wanting to move."""
     objective, theta, metric = hessian.objective, point.theta, hessian.preconditioner.diagonal
     penalty = objective.penalty
     most_rounds = _MOST_ROUNDS if hessian.matrix is None else _MOST_ROUNDS_WITH_MATRIX
@@ -131,7 +131,7 @@ def lasso_step(
         reach, change = distance_to_kink(here, move), rhs - residual - hessian.damp(move)
         length = jnp.minimum(reach.min(), 1)
         step = jnp.where(reach <= length, -theta, step + length * move)
-        violation = jnp.where(active, -jnp.inf, jnp.abs(gradient + change) - penalty.l1)
+        violation = jnp.where(active, 0, jnp.abs(gradient + change) - penalty.l1)
         solution = Solution(step, so_far + decrement, accurate)
         return solution, gradient + length * change, violation, length < 1, count + 1
 

@@ -146,7 +146,7 @@ def step_by_products(
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down
         # until no zero wants to. The Hessian's diagonal says nothing: a twin may give way.
         rounding = jnp.sqrt(noise_variance(survey) * hessian.diagonal) + 4 * eps * penalty.l1
-        is_unknown = swamping.matters & (violation > -rounding)
+        is_unknown = swamping.matters & (theta + solution.x == 0) & (violation > -rounding)
         violation = jnp.maximum(violation - rounding, 0)
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
         (allowance,) = totals(jnp.where(is_unknown, jnp.inf, jnp.where(violation > 0, gain, 0)))

@@ -26,7 +26,7 @@ class Swamping(NamedTuple):
         ratio: each column's curvature, over what its typical entries and the penalty would give it.
             It takes two columns to be collinear, so it is zero for one that dwarfs all the others.
         noise: the square of the gradient's rounding, over the Hessian's diagonal.
-        matters: whether that rounding could hide the default tolerance.
+        matters: whether that rounding could hide the default tolerance, in such a column too.
     """
 
     ratio: Theta
@@ -42,10 +42,11 @@ class Swamping(NamedTuple):
         # A typical entry is one in the solver's units, or in the user's if that is more.
         unit = jnp.minimum(in_turn(objective.design.frame.scale, point.theta), 1) ** 2
         ratio = hessian.diagonal * unit * rough_reciprocal(point.variance[..., None] + held * unit)
-        ratio = jnp.where(survey.squares > _ALONE * survey.total_square, 0, ratio)
         # No row has more slope than loss, so the rounding is less once all of them have faded.
         noise = (4 * limits.eps) ** 2 * jnp.minimum(survey.concentration, point.size)
-        return Swamping(ratio, noise, noise * ratio > limits.default_tol * point.size)
+        matters = noise * ratio > limits.default_tol * point.size
+        is_alone = survey.squares > _ALONE * survey.total_square
+        return Swamping(jnp.where(is_alone, 0, ratio), noise, matters)
 
     def probe(self, diagonal: Theta) -> Theta:
         """A slope of the size that rounding may have taken from the gradient, where that matters.
