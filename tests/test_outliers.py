@@ -113,7 +113,7 @@ def test_columns_that_are_collinear_only_on_coded_rows(kind, form, l1):
         rng = np.random.default_rng(seed)
         z, answers = rng.normal(size=900), rng.integers(1, 6, (900, 3))
         effect = (answers[:, 0] - 3) ** 2 / 2 + answers[:, 1] - answers[:, 2] - 1
-        is_coded = np.arange(900) < [6, 45][seed % 2]
+        is_coded = np.arange(900) < [6, 45, 400][seed % 3]
         labels = np.where(is_coded, np.arange(900) % 2, rng.random(900) < expit(z + effect))
         if kind == "powers":
             columns = replaced(answers[:, :1], is_coded, 99_999) ** [1, 2, 3]

@@ -21,9 +21,8 @@ from .blocks import MOST_ROWS_IN_A_SUM, long_sum
 
 Sums = TypeVar("Sums")
 
-# A column's scale ignores a few entries this many times as large as the others, and as one. Where
-# the others are far below one, they are the tail of a probability and stand for zero.
-OUTLYING = 256
+FAR_APART = 2**15  # Entries that differ by more have squares that differ by over 1 / eps.
+_NEAR_THE_TOP = 256  # Entries within this factor of a column's size are not below its outliers.
 
 
 class Frame(NamedTuple):
@@ -248,6 +247,17 @@ class Layout(NamedTuple):
     blocked: bool = True
     narrows: bool = False
     stride: int = 0
+
+
+def without_outliers(size: Array, largest_below: Callable[[Array], Array]) -> Array:
+    """The size of a column's other entries, if a wide gap parts them from the largest.
+
+    A code for a missing answer leaves such a gap. So may a probability, whose small values stand
+    for zero, so the result is then at least one.
+    """
+    below = largest_below(size / _NEAR_THE_TOP)
+    ordinary = jnp.maximum(below, 1)
+    return jnp.where((below > 0) & (size > FAR_APART * ordinary), ordinary, size)
 
 
 def bounded(x: Array) -> Array:

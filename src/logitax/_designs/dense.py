@@ -1,5 +1,6 @@
 """Dense features."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from .._core.arrays import aligned_zeros, widest
 from .._core.devices import AxisName
 from .._core.exact import power_of_two_near, rounded
 from .._core.kernels import LEAST_VECTORISED, MOST_IN_ONE_KERNEL, contract, pair
-from .base import OUTLYING, Block, Frame, Layout, Size, bounded, square
+from .base import FAR_APART, Block, Frame, Layout, Size, bounded, square, without_outliers
 from .blocks import MOST_ROWS_IN_ONE_BLOCK
 from .by_rows import Blocked, ByRows
 
@@ -166,19 +167,21 @@ class DenseMatrix(ByRows):
             most = most if axis_name is None else lax.pmax(most, axis_name)
             return jnp.where(jnp.isfinite(most), most, 0)
 
-        medians = _medians_of_three(_medians_of_three(sample))
-        middle = largest(_medians_of_three(medians)[:, 0])
+        def largest_below(limit: Array) -> Array:
+            sizes = map(jnp.abs, jnp.unstack(sample, axis=1))  # Written out, it needs no kernel.
+            return largest(functools.reduce(lax.max, (x * (x < limit) for x in sizes)))
+
+        middle = largest(_median_of_medians(sample))
         thirds = jnp.abs(sample - middle).reshape(count, 3, _SAMPLED_ROWS // 3, d).max(2)
-        farthest = largest(_most_of_three(thirds))
-        spread = largest(_medians_of_three(thirds)[:, 0])
+        farthest = largest(jnp.maximum(jnp.maximum(thirds[:, 0], thirds[:, 1]), thirds[:, 2]))
+        spread = largest(_median_of_medians(thirds))
         spread = jnp.where(spread > 0, spread, farthest)
         # Shifting a column that comes near zero gains nothing, and rounds away its small values.
         shifted = center & (farthest < _CLEAR_OF_ZERO * jnp.abs(middle))
         size = jnp.where(shifted & (spread > 0), spread, spread + jnp.abs(middle))
-        typical = largest(_most_of_three(jnp.abs(medians)))
-        ordinary = jnp.maximum(typical, 1)
-        size = jnp.where((typical > 0) & (size > OUTLYING * ordinary), ordinary, size)
-        size = jnp.where(farthest > OUTLYING * typical, jnp.maximum(size, _LEAST_WIDE_SCALE), size)
+        size = without_outliers(size, largest_below)
+        is_wide = farthest > FAR_APART * jnp.abs(middle)
+        size = jnp.where(is_wide, jnp.maximum(size, _LEAST_WIDE_SCALE), size)
         return Frame(jnp.where(shifted, middle, 0), power_of_two_near(size))
 
 
@@ -188,10 +191,8 @@ def find_broken(X: Float[Array, "rows d"]) -> Bool[Array, " rows"]:
     return ~jnp.isfinite(contract("np,p->n", lax.stop_gradient(X), little))
 
 
-def _medians_of_three(sample: Float[Array, "shards rows d"]) -> Float[Array, "shards third d"]:
-    a, b, c = jnp.split(sample, 3, axis=1)
-    return jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b))
-
-
-def _most_of_three(sample: Float[Array, "shards 3 d"]) -> Float[Array, "shards d"]:
-    return jnp.maximum(jnp.maximum(sample[:, 0], sample[:, 1]), sample[:, 2])
+def _median_of_medians(sample: Float[Array, "shards rows d"]) -> Float[Array, "shards d"]:
+    while sample.shape[1] > 1:
+        a, b, c = jnp.split(sample, 3, axis=1)
+        sample = jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b))
+    return sample[:, 0]

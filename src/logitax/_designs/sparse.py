@@ -12,16 +12,27 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.arrays import pad_last, widest
-from .._core.control import when, while_loop
+from .._core.control import when
 from .._core.devices import AxisName, psum
 from .._core.exact import power_of_two_near, sum_by_group
-from .base import OUTLYING, Block, Design, Features, Frame, Layout, Size, Sums, bounded, square
+from .base import (
+    FAR_APART,
+    Block,
+    Design,
+    Features,
+    Frame,
+    Layout,
+    Size,
+    Sums,
+    bounded,
+    square,
+    without_outliers,
+)
 from .blocks import long_sum
 from .tiles import FilledTiles, Tiles, add_in_chunks, copy_lines, cut_into_tiles, pick, room_for
 
 _MOST_LACKING = 0.1  # The share of rows without an entry, in a column that may still be shifted.
 _CLEAR_OF_ZERO = 0.9  # Its entries must then all be at least this share of its size.
-_MOST_OUTLYING = 0.1  # The share of a column's entries that its scale may ignore.
 
 
 class SparseBlock(Block):
@@ -155,8 +166,7 @@ class SparseMatrix(Features):
     def frame(self, support: Array | None, center: bool, axis_name: AxisName) -> Frame:
         """A column is centred if it has no zeros, or only a few and is otherwise far from zero.
 
-        Its centre is its entry nearest to zero, so a constant column turns into exact zeros. Its
-        scale ignores a few outliers, as a dense column's does.
+        Its centre is its entry nearest to zero, so a constant column turns into exact zeros.
         """
         (n, d), values = self.shape, jnp.asarray(self.values)
         counted = jnp.isfinite(values) & (values != 0)
@@ -166,19 +176,13 @@ class SparseMatrix(Features):
             most = jax.ops.segment_max(jnp.where(counted, of, -jnp.inf), self.columns, d)
             return most if axis_name is None else lax.pmax(most, axis_name)
 
-        def count(among: Array) -> Array:
-            return psum(jax.ops.segment_sum(among.astype(jnp.int32), self.columns, d), axis_name)
-
-        def skip_outliers(size: Array) -> Array:
-            is_small = counted & (jnp.abs(values) < pick(size / OUTLYING, self.columns))
-            skips = (size > OUTLYING) & (stored - count(is_small) <= _MOST_OUTLYING * stored)
-            return jnp.where(skips, jnp.maximum(largest(jnp.abs(values) * is_small), 1), size)
-
-        size, stored = jnp.maximum(largest(jnp.abs(values)), 0), count(counted)
+        size = jnp.maximum(largest(jnp.abs(values)), 0)
         middle = jnp.zeros_like(size)
         if center:
-            rows = psum(n if support is None else support.sum(dtype=jnp.int32), axis_name)
-            lacking = rows - stored
+            stored = jnp.zeros(d, jnp.int32).at[self.columns].add(counted.astype(jnp.int32))
+            rows = n if support is None else support.sum(dtype=jnp.int32)
+            lacking, rows = psum((rows - stored, rows), axis_name)
+
             is_crowded = lacking <= _MOST_LACKING * rows
 
             def centers() -> Array:
@@ -187,11 +191,11 @@ class SparseMatrix(Features):
                 return jnp.where((size > 0) & ((lacking == 0) | (is_far & is_crowded)), nearest, 0)
 
             middle = when(is_crowded.any(), centers, middle)  # Most matrices have no such column.
-        typical, _ = while_loop(
-            lambda sizes: ((sizes[0] > OUTLYING) & (sizes[0] < sizes[1])).any(),
-            lambda sizes: (skip_outliers(sizes[0]), sizes[0]),
-            (size, jnp.full_like(size, jnp.inf)),
-        )
+
+        def largest_below(limit: Array) -> Array:
+            return largest(jnp.abs(values) * (jnp.abs(values) < pick(limit, self.columns)))
+
+        typical = when(size.max() > FAR_APART, lambda: without_outliers(size, largest_below), size)
         spread = typical - jnp.abs(middle)
         return Frame(middle, power_of_two_near(jnp.where(spread > 0, spread, size)))
 
