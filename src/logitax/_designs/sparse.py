@@ -173,8 +173,7 @@ class SparseMatrix(Features):
         counted &= True if support is None else pick(support, self.rows)
 
         def largest(of: Array) -> Array:
-            most = jax.ops.segment_max(jnp.where(counted, of, -jnp.inf), self.columns, d)
-            return most if axis_name is None else lax.pmax(most, axis_name)
+            return self._largest(jnp.where(counted, of, -jnp.inf), axis_name)
 
         size = jnp.maximum(largest(jnp.abs(values)), 0)
         middle = jnp.zeros_like(size)
@@ -201,8 +200,10 @@ class SparseMatrix(Features):
 
     def variances(self, weight: Array, axis_name: AxisName) -> tuple[Array, Array]:
         """Around each column's mean, first over its entries and then over its zeros."""
-        scale = lax.stop_gradient(self).frame(weight > 0, False, axis_name).scale
-        values, d = self.finite().values / scale[self.columns], self.shape[1]
+        values, d = self.finite().values, self.shape[1]
+        sizes = lax.stop_gradient(jnp.abs(values) * (weight[self.rows] > 0))
+        scale = power_of_two_near(self._largest(sizes, axis_name))  # So that no sum is enormous.
+        values = values / scale[self.columns]
         is_entry = values != 0
 
         def total(of: Array) -> Array:
@@ -222,6 +223,10 @@ class SparseMatrix(Features):
         error = total(apart) - of_zeros * mean  # The rounding of the mean.
         variance = total(squares) + of_zeros * mean * mean - error * error
         return jnp.where(variance > (jnp.finfo(mean.dtype).eps * mean) ** 2, variance, 0), scale
+
+    def _largest(self, of_entries: Array, axis_name: AxisName) -> Float[Array, " d"]:
+        most = jax.ops.segment_max(of_entries, self.columns, self.shape[1])
+        return most if axis_name is None else lax.pmax(most, axis_name)
 
     def _lacks_an_entry(self, center: Array) -> Bool[Array, " n"]:
         """The rows that have a zero in some column whose `center` is not zero."""

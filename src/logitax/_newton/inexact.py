@@ -11,12 +11,13 @@ from .._core.tolerances import tolerances
 from .._objective import Point, Survey
 from .._penalties import Scalar, Theta
 from .hessian import Hessian
-from .swamping import Swamping
+from .swamping import is_suspect
 
 # Bounds on the forcing term: the residual's squared size, as a share of the decrement.
 _ROUGHEST, _ROUGHEST_WITH_MATRIX = 0.05, 1e-4  # With a matrix, one more iteration gains far more.
 _EXACT = 1e-6
 _FINEST = 1e-12  # About the square of ten roundings in float32.
+_PROBED = 1000  # The probe's part of the decrement may be this many times less than the rest.
 _SLIGHT = 100  # A part of the decrement this many times smaller changes no verdict.
 
 
@@ -49,14 +50,12 @@ def solve_tolerance(
     roughest = _ROUGHEST if hessian.matrix is None else _ROUGHEST_WITH_MATRIX
     # Under a smoothness penalty, conjugate gradients do not reach the last digits of float64.
     in_search = limits.eps if hessian.blur is None else max(limits.eps, _FINEST)
-    # A slope that the solve leaves may hold until the weakly penalised coefficients are gone,
-    # or lie along a direction that is swamped.
-    reach, swamped = totals(
-        _weakly_held(hessian) * hessian.diagonal * theta * theta,
-        Swamping.of(hessian, survey, point).ratio,
+    # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
+    # Or it may be the probe's.
+    reach, n_suspects = totals(
+        _weakly_held(hessian) * hessian.diagonal * theta * theta, is_suspect(hessian, survey, point)
     )
-    allowed = limits.default_tol * point.size
-    slight = allowed / jnp.maximum(reach / allowed, swamped)
+    slight = jnp.where(n_suspects > 0, 0, (limits.default_tol * point.size) ** 2 / reach)
     fixed = jnp.stack([point.size, 1 / point.size, noise, slight, strict])  # One kernel, not five.
 
     def tolerance(decrement: Scalar) -> Scalar:
@@ -82,13 +81,14 @@ class HeldBack(NamedTuple):
     Attributes:
         perhaps: true also if the slope may be that of the step's other parts. The next will tell.
         at_stake: a weak penalty may have a slope that rounding hides. This is what the slope that
-            the damping leaves would gain, if it held until the coefficients were gone, or if
-            only typical rows curved it.
+            the damping leaves would gain, if it held until the coefficients were gone.
+        swamped: whether the step shows that swamped columns are collinear.
     """
 
     perhaps: Bool[Array, ""]
     surely: Bool[Array, ""]
     at_stake: Scalar
+    swamped: Bool[Array, ""]
 
 
 def held_back(
@@ -99,18 +99,20 @@ def held_back(
     if (blur := hessian.blur) is not None:  # It hides a weaker ridge.
         ridge = hessian.objective.penalty.diagonal_part().stiffness(hessian.theta)
         floor += jnp.where((ridge > 0) & (ridge < blur), blur, 0)
-    lengths = _is_bare(hessian) * hessian.diagonal * hessian.objective.loss.balance(step) ** 2
-    # Under less damping than at first, steps may have followed the probe to where it has no slope.
-    was_lowered, swamping = damping < limits.curvature_floor, Swamping.of(hessian, survey, point)
-    unseen = (damping * damping * lengths + was_lowered * swamping.noise) * swamping.ratio
-    length, at_stake = totals(lengths, floor * jnp.abs(step * hessian.theta) + unseen)
+    lengths = hessian.diagonal * hessian.objective.loss.balance(step) ** 2
+    length, at_stake, of_suspects = totals(
+        _is_bare(hessian) * lengths,
+        floor * jnp.abs(step * hessian.theta),
+        is_suspect(hessian, survey, point) * lengths,
+    )
     held = jnp.minimum(damping * length, slope)
     # The barrier's rows each weigh one, so its sums are not means.
     is_barrier = hessian.objective.loss.is_barrier
     rows = 1 if is_barrier is None else jnp.where(is_barrier, 1 / survey.concentration, 1)
     is_real = (held > decrement / _SLIGHT) & (held * held > noise_variance(survey) * rows * length)
     is_sure = is_real & (held > slope / 4)
-    is_sure |= was_lowered & (held > decrement / 4)
+    is_sure |= (damping < limits.curvature_floor) & (held > decrement / 4)
     if is_barrier is not None and blur is not None:  # Its curvature fades below any blur.
         is_sure |= is_barrier & (totals(blur * step * step)[0] > decrement / 4)
-    return HeldBack(is_real, is_sure, at_stake)
+    is_flat = limits.curvature_floor * of_suspects > decrement / _PROBED
+    return HeldBack(is_real, is_sure, at_stake, is_flat)

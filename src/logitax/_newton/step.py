@@ -16,7 +16,7 @@ from .hessian import Hessian, KeptMatrix, hessian_at
 from .inexact import held_back, noise_variance, solve_tolerance
 from .lasso_step import lasso_step
 from .linear import JITTER_GROWTH
-from .swamping import Swamping
+from .swamping import is_swamped, probe, rounding_of
 
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
 
@@ -31,6 +31,7 @@ class Inquiry(NamedTuple):
         witness: the coefficients of the search; once that finds separation, its direction.
         searches: how many turns the search has taken.
         feasible: whether the last turn was exact and predicted only positive probabilities.
+        swamped: whether any turn found swamped columns to be collinear. None is exact after that.
         face: where the last step under a proximal term ended.
         kept: the matrix that guided that step, and may guide the next.
     """
@@ -41,6 +42,7 @@ class Inquiry(NamedTuple):
     witness: Theta
     searches: Int[Array, ""]
     feasible: Int[Array, ""]
+    swamped: Int[Array, ""]
     face: Face | None
     kept: KeptMatrix | None
 
@@ -54,7 +56,7 @@ class Inquiry(NamedTuple):
         kept, damping = None, jnp.asarray(damping, theta.dtype)
         if face is not None and objective.form.matrix and objective.loss.is_log_loss:
             kept = KeptMatrix(jnp.zeros((theta.size, theta.size), theta.dtype), zeros)
-        return Inquiry(basis, damping, no, zeros, jnp.int32(0), no, face, kept)
+        return Inquiry(basis, damping, no, zeros, no, no, no, face, kept)
 
 
 class Step(NamedTuple):
@@ -125,8 +127,7 @@ def step_by_products(
     gradient = (
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )
-    swamping = Swamping.of(hessian, survey, point)
-    gradient += swamping.probe(hessian.diagonal)
+    gradient += probe(hessian, survey, point)
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
     tolerance = solve_tolerance(hessian, survey, point, strict, searching)
     allowance, removable, kinked = 0.0, 0.0, None
@@ -146,7 +147,9 @@ def step_by_products(
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down
         # until no zero wants to. The Hessian's diagonal says nothing: a twin may give way.
         rounding = jnp.sqrt(noise_variance(survey) * hessian.diagonal) + 4 * eps * penalty.l1
-        is_unknown = swamping.matters & (theta + solution.x == 0) & (violation > -rounding)
+        is_unknown = jnp.minimum(violation, 0) ** 2 <= rounding_of(hessian, survey, point)
+        is_unknown &= is_swamped(hessian, survey, point) & (theta + solution.x == 0)
+        is_unknown &= searching is None or ~searching
         violation = jnp.maximum(violation - rounding, 0)
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
         (allowance,) = totals(jnp.where(is_unknown, jnp.inf, jnp.where(violation > 0, gain, 0)))
@@ -180,11 +183,13 @@ def checked_by_rows(
     at_stake = held.at_stake if searching is None else jnp.where(searching, 0, held.at_stake)
     is_held_back = held.surely | (at_stake > limits.default_tol * point.size)
     lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)
-    inquiry = inquiry._replace(damping=jnp.where(is_held_back, lowered, inquiry.damping))
+    swamped = jnp.maximum(held.swamped & (searching is None or ~searching), inquiry.swamped)
+    damping = jnp.where(is_held_back, lowered, inquiry.damping)
+    inquiry = inquiry._replace(damping=damping, swamped=swamped)
 
     is_smooth = penalty.is_smooth | (searching is not None and searching)
     decrement = jnp.where(is_smooth, jnp.minimum(step.decrement, slope), step.decrement)
-    exact = step.exact & ~(is_held_back | held.perhaps)
+    exact = step.exact & ~(is_held_back | held.perhaps) & (swamped == 0)
     allowance = step.allowance + at_stake + jnp.abs(gain)  # Rounding can make that negative.
     step = step._replace(decrement=decrement, exact=exact, allowance=allowance)
     return step._replace(direction=direction + shift), inquiry

@@ -1,58 +1,60 @@
-"""What a solve by products cannot see: columns that are collinear on a few enormous rows alone.
+"""What a solve by products cannot resolve: columns that are collinear on a few enormous rows.
 
-Those rows fill the Hessian's diagonal and the gradient's digits, but only the typical rows and the
-penalty curve such a direction. A slope along it gains far more than the diagonal says.
+Those rows fill the Hessian's diagonal and the gradient's digits, so they *swamp* the typical rows,
+which alone curve such a direction. The damping would pass it off as an exact dependence.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
-from .._core.arrays import fixed_noise
-from .._core.exact import rough_reciprocal, rough_root
+from .._core.exact import rough_root
 from .._core.kernels import in_turn
 from .._core.tolerances import tolerances
 from .._objective import Point, Survey
-from .._penalties import Scalar, Theta
+from .._penalties import Theta
 from .hessian import Hessian
 
+_ABSORBED = 16  # A sum that holds enormous terms drops small ones whole, and not at random.
 _ALONE = 0.9  # A column with this share of all the mean squares dwarfs the others.
+_GOLDEN = (5**0.5 - 1) / 2  # The fractions of its multiples keep neighbours far apart.
 
 
-class Swamping(NamedTuple):
+def rounding_of(hessian: Hessian, survey: Survey, point: Point) -> Theta:
+    """The gradient's, squared. No row has more slope than loss, so it fades with the objective."""
+    eps = tolerances(point.theta.dtype).eps
+    return (4 * eps) ** 2 * jnp.minimum(survey.concentration, point.size) * hessian.diagonal
+
+
+def is_swamped(hessian: Hessian, survey: Survey, point: Point) -> Bool[Array, "*k p"]:
+    """Whether a slope lost in that rounding could gain the tolerance on the typical rows."""
+    objective, limits = hessian.objective, tolerances(point.theta.dtype)
+    held, l1 = (
+        point.size * jnp.abs(objective.penalty.stiffness(hessian.theta)),
+        objective.penalty.l1,
+    )
+    if l1 is not None:  # As a ridge that matches it at the largest weight that it allows.
+        held += l1 * l1
+    # A typical entry is one in the solver's units, or in the user's if that is more.
+    unit = jnp.minimum(in_turn(objective.design.frame.scale, point.theta), 1) ** 2
+    held = point.size * point.variance[..., None] + held * unit
+    return _ABSORBED * rounding_of(hessian, survey, point) * unit > limits.default_tol * held
+
+
+def is_suspect(hessian: Hessian, survey: Survey, point: Point) -> Bool[Array, "*k p"]:
+    """It takes two columns to be collinear, and the less swamped curves their difference.
+
+    So a column that dwarfs all the others need not be probed.
     """
-    Attributes:
-        ratio: each column's curvature, over what its typical entries and the penalty would give it.
-            It takes two columns to be collinear, so it is zero for one that dwarfs all the others.
-        noise: the square of the gradient's rounding, over the Hessian's diagonal.
-        matters: whether that rounding could hide the default tolerance, in such a column too.
+    return is_swamped(hessian, survey, point) & (survey.squares < _ALONE * survey.total_square)
+
+
+def probe(hessian: Hessian, survey: Survey, point: Point) -> Theta:
+    """An uneven slope the size of the gradient's rounding. A flat direction makes it a long step.
+
+    Columns with the same enormous entries round alike, so nothing else would show one.
     """
-
-    ratio: Theta
-    noise: Scalar
-    matters: Bool[Array, "*k p"]
-
-    @staticmethod
-    def of(hessian: Hessian, survey: Survey, point: Point) -> "Swamping":
-        objective, limits = hessian.objective, tolerances(point.theta.dtype)
-        held, l1 = jnp.abs(objective.penalty.stiffness(hessian.theta)), objective.penalty.l1
-        if l1 is not None:  # As a ridge that matches it at the largest weight that it allows.
-            held += l1 * l1 * rough_reciprocal(point.size)
-        # A typical entry is one in the solver's units, or in the user's if that is more.
-        unit = jnp.minimum(in_turn(objective.design.frame.scale, point.theta), 1) ** 2
-        ratio = hessian.diagonal * unit * rough_reciprocal(point.variance[..., None] + held * unit)
-        # No row has more slope than loss, so the rounding is less once all of them have faded.
-        noise = (4 * limits.eps) ** 2 * jnp.minimum(survey.concentration, point.size)
-        matters = noise * ratio > limits.default_tol * point.size
-        is_alone = survey.squares > _ALONE * survey.total_square
-        return Swamping(jnp.where(is_alone, 0, ratio), noise, matters)
-
-    def probe(self, diagonal: Theta) -> Theta:
-        """A slope of the size that rounding may have taken from the gradient, where that matters.
-
-        Columns with the same enormous entries round alike, so nothing else would show a solve that
-        they are collinear. Where they are not, it changes the step no more than rounding does.
-        """
-        pattern = fixed_noise(diagonal.shape, diagonal.dtype)
-        return jnp.where(self.matters, pattern * rough_root(self.noise * diagonal), 0)
+    slope = rough_root(rounding_of(hessian, survey, point))
+    for index in np.indices(slope.shape, sparse=True):
+        slope *= (2 * ((index + 1) * _GOLDEN % 1)).astype(slope.dtype)
+    return jnp.where(is_suspect(hessian, survey, point), slope, 0)
