@@ -129,6 +129,26 @@ def test_columns_that_are_collinear_only_on_coded_rows(kind, form, l1):
         assert reference.objective(found, table, labels, 1e-5, l1) / best - 1 <= result.optimality
 
 
+@pytest.mark.parametrize("form", ["dense", thorough("sparse"), thorough("wide")])
+def test_codes_in_different_rows_are_no_obstacle(form):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        table = np.float32(rng.normal(size=(900, 4)))
+        labels = rng.random(900) < expit(table.sum(1))
+        table[:12, 0] = table[12:24, 1] = 1e8
+        assert lgx.fit(FORMS[form](table), labels, l2=1e-5, l1=1e-5).converged
+
+
+def test_a_sparse_column_with_an_outlier_is_standardized():
+    rng = np.random.default_rng(0)
+    table = np.float32(replaced(rng.normal(size=(900, 4)), (3, 0), 1e12))
+    labels = rng.random(900) < expit(table[:, 1:].sum(1))
+    model = lgx.fit(scipy.sparse.csr_array(table), labels, l2=0.01, standardize=True).model
+    spread = np.float64(table).std(0)
+    best = reference.optimum(table / spread, labels, 0.01)
+    assert_close(model.weights * spread, best.weights, 1e-3)
+
+
 @pytest.mark.parametrize("form", ["dense", thorough("sparse")])
 def test_a_lasso_on_kernel_values_that_span_many_decades(form):
     for seed in range(8):

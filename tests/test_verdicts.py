@@ -121,6 +121,20 @@ def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
         assert_close(result.model.weights[1] / result.model.weights[2], 1, 1e-2)
 
 
+@pytest.mark.slow
+def test_a_ridge_sees_the_smallest_part_of_a_total():
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        first, second = (np.round(size * rng.lognormal(0, 0.5, 600)) for size in (1e4, 1e4 / 3))
+        small = rng.poisson(5, 600)
+        labels = rng.random(600) < expit(np.log(first / 1e4) + 0.3 * (np.log1p(small) - 2))
+        table = np.c_[first, second, small, first + second + small]
+        for l2 in 0.1, 1e-3:
+            weights = np.float64(lgx.fit(table, labels, l2=l2).model.weights)
+            # No logit changes along the dependence, so this much of the penalty is needless.
+            assert l2 / 8 * (weights @ [1, 1, 1, -1]) ** 2 < 1e-8
+
+
 def cancelling_twins(n, seed):
     """The signal is the difference of the first two columns. The third is twice the first."""
     rng = np.random.default_rng(seed)

@@ -256,6 +256,9 @@ def _model(
     # Along an exact dependence only the penalty has a slope. Penalties differ by many decades
     # between columns, so the rounding in a strong one's entry would swamp a weak one.
     is_entry = is_real[:, None] | (vectors * vectors > limits.slight_share**2 * length[:, None])
+    # A smaller entry is real if the other columns could not make up for it to within rounding.
+    (freedom,) = totals(jnp.where(is_real[:, None], vectors * vectors, 0), axis=0)
+    is_entry |= vectors * vectors > _DOUBTFUL**2 * blur[:, None] * freedom
     is_entry |= any(term.links for term in penalty.smooth)  # Linked weights need them all.
     slack = jnp.where(size < _DOUBTFUL**2 * blur, 4 * noise, 0)
     slack = jnp.clip(slope, -slack, slack)

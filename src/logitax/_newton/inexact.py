@@ -51,7 +51,7 @@ def solve_tolerance(
     # Under a smoothness penalty, conjugate gradients do not reach the last digits of float64.
     in_search = limits.eps if hessian.blur is None else max(limits.eps, _FINEST)
     # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
-    # Or it may be the probe's.
+    # The probe's must be followed to the last digit.
     reach, n_suspects = totals(
         _weakly_held(hessian) * hessian.diagonal * theta * theta, is_suspect(hessian, survey, point)
     )
@@ -114,5 +114,5 @@ def held_back(
     is_sure |= (damping < limits.curvature_floor) & (held > decrement / 4)
     if is_barrier is not None and blur is not None:  # Its curvature fades below any blur.
         is_sure |= is_barrier & (totals(blur * step * step)[0] > decrement / 4)
-    is_flat = limits.curvature_floor * of_suspects > decrement / _PROBED
+    is_flat = limits.curvature_floor * of_suspects > jnp.abs(decrement) / _PROBED
     return HeldBack(is_real, is_sure, at_stake, is_flat)

@@ -28,17 +28,15 @@ def rounding_of(hessian: Hessian, survey: Survey, point: Point) -> Theta:
 
 def is_swamped(hessian: Hessian, survey: Survey, point: Point) -> Bool[Array, "*k p"]:
     """Whether a slope lost in that rounding could gain the tolerance on the typical rows."""
-    objective, limits = hessian.objective, tolerances(point.theta.dtype)
-    held, l1 = (
-        point.size * jnp.abs(objective.penalty.stiffness(hessian.theta)),
-        objective.penalty.l1,
-    )
-    if l1 is not None:  # As a ridge that matches it at the largest weight that it allows.
-        held += l1 * l1
+    penalty, limits = hessian.objective.penalty, tolerances(point.theta.dtype)
+    held = point.size * jnp.abs(penalty.stiffness(hessian.theta))
+    if penalty.l1 is not None:  # As a ridge that matches it at the largest weight that it allows.
+        held += penalty.l1**2
     # A typical entry is one in the solver's units, or in the user's if that is more.
-    unit = jnp.minimum(in_turn(objective.design.frame.scale, point.theta), 1) ** 2
+    unit = jnp.minimum(in_turn(hessian.objective.design.frame.scale, point.theta), 1) ** 2
     held = point.size * point.variance[..., None] + held * unit
-    return _ABSORBED * rounding_of(hessian, survey, point) * unit > limits.default_tol * held
+    is_lost = _ABSORBED * rounding_of(hessian, survey, point) * unit > limits.default_tol * held
+    return is_lost & (hessian.diagonal > limits.negligible_loss)  # Not so an absent class.
 
 
 def is_suspect(hessian: Hessian, survey: Survey, point: Point) -> Bool[Array, "*k p"]:
