@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.exact import rough_root
 from .._core.kernels import totals
 from .._objective import Objective, Point, Survey
 from .._penalties import Scalar, Theta
@@ -59,7 +58,7 @@ def safe_share(
     objective: Objective, survey: Survey, theta: Theta, step: Theta, terms: Array
 ) -> tuple[Scalar, Scalar]:
     """How much of `step` to try first. It sums any `terms` too, which costs nothing."""
-    sizes = (jnp.abs(each) * rough_root(survey.squares) for each in (theta, step))
+    sizes = (jnp.abs(each) * jnp.sqrt(survey.squares) for each in (theta, step))
     so_far, length, total = totals(*sizes, terms)
     share = jnp.minimum(1, _LONGEST_STEP * (1 + so_far) / length)
     if not objective.penalty.is_convex:

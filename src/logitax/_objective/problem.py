@@ -125,11 +125,13 @@ class Problem(Module):
     def column_penalty(self, axis_name: AxisName = None) -> tuple[Penalty, Bool[Array, ""]]:
         """The penalty on the weights and then the bias, and whether it was valid."""
         n_penalised = self.X.shape[1] + (self.use_bias and self.penalize_bias)
+        is_penalised = np.arange(n_penalised + self.has_free_bias) < n_penalised
 
         def per_column(strength: Array) -> Array:
             strength = jnp.where(is_nonnegative(strength), strength, 0)
-            strength = jnp.broadcast_to(strength, n_penalised)
-            strength = jnp.pad(strength, (0, int(self.has_free_bias)))
+            if strength.size != 1:
+                strength = jnp.pad(strength, (0, int(self.has_free_bias)))
+            strength = jnp.where(is_penalised, strength, 0)
             return strength if self.n_features is None else jnp.where(self.is_padding, 1, strength)
 
         valid = [is_nonnegative(each).all() for each in jax.tree.leaves(self.penalty)]
