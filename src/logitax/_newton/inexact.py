@@ -11,7 +11,6 @@ from .._core.tolerances import tolerances
 from .._objective import Point, Survey
 from .._penalties import Scalar, Theta
 from .hessian import Hessian
-from .swamping import is_suspect
 
 # Bounds on the forcing term: the residual's squared size, as a share of the decrement.
 _ROUGHEST, _ROUGHEST_WITH_MATRIX = 0.05, 1e-4  # With a matrix, one more iteration gains far more.
@@ -38,7 +37,7 @@ def _weakly_held(hessian: Hessian) -> Bool[Array, "*k p"]:
 
 
 def solve_tolerance(
-    hessian: Hessian, survey: Survey, point: Point, strict: Any, searching: Any
+    hessian: Hessian, survey: Survey, point: Point, is_suspect: Array, strict: Any, searching: Any
 ) -> Callable[[Scalar], Scalar]:
     """The residual's size that ends a solve, given the decrement so far.
 
@@ -52,9 +51,7 @@ def solve_tolerance(
     in_search = limits.eps if hessian.blur is None else max(limits.eps, _FINEST)
     # A slope that the solve leaves may hold until the weakly penalised coefficients are gone.
     # The probe's must be followed to the last digit.
-    reach, n_suspects = totals(
-        _weakly_held(hessian) * hessian.diagonal * theta * theta, is_suspect(hessian, survey, point)
-    )
+    reach, n_suspects = totals(_weakly_held(hessian) * hessian.diagonal * theta * theta, is_suspect)
     slight = jnp.where(n_suspects > 0, 0, (limits.default_tol * point.size) ** 2 / reach)
     fixed = jnp.stack([point.size, 1 / point.size, noise, slight, strict])  # One kernel, not five.
 
@@ -92,7 +89,12 @@ class HeldBack(NamedTuple):
 
 
 def held_back(
-    hessian: Hessian, survey: Survey, point: Point, step: Theta, decrement: Scalar, slope: Scalar
+    hessian: Hessian,
+    survey: Survey,
+    is_suspect: Array,
+    step: Theta,
+    decrement: Scalar,
+    slope: Scalar,
 ) -> HeldBack:
     damping, limits = hessian.damping, tolerances(step.dtype)
     floor = _weakly_held(hessian) * damping * hessian.diagonal
@@ -101,9 +103,7 @@ def held_back(
         floor += jnp.where((ridge > 0) & (ridge < blur), blur, 0)
     lengths = hessian.diagonal * hessian.objective.loss.balance(step) ** 2
     length, at_stake, of_suspects = totals(
-        _is_bare(hessian) * lengths,
-        floor * jnp.abs(step * hessian.theta),
-        is_suspect(hessian, survey, point) * lengths,
+        _is_bare(hessian) * lengths, floor * jnp.abs(step * hessian.theta), is_suspect * lengths
     )
     held = jnp.minimum(damping * length, slope)
     # The barrier's rows each weigh one, so its sums are not means.

@@ -16,7 +16,7 @@ from .hessian import Hessian, KeptMatrix, hessian_at
 from .inexact import held_back, noise_variance, solve_tolerance
 from .lasso_step import lasso_step
 from .linear import JITTER_GROWTH
-from .swamping import is_swamped, probe, rounding_of
+from .swamping import swamping_of
 
 _LOWER_DAMPING = 64  # The factor, when damping is found to hold back a real direction.
 
@@ -66,7 +66,7 @@ class Step(NamedTuple):
         conditioned: as in `BasisStep`, and so is `removable`.
         allowance: a gain that the decrement leaves out.
         kinked: with a proximal term, a bound on the kinked part's change along it.
-        hessian: None for a step in a basis.
+        hessian: None for a step in a basis, and so is `is_suspect`, which is as in `Swamping`.
     """
 
     direction: Theta
@@ -77,6 +77,7 @@ class Step(NamedTuple):
     removable: Any
     kinked: Scalar | None = None
     hessian: Hessian | None = None
+    is_suspect: Any = None
 
 
 def step_by_matrix(
@@ -127,9 +128,10 @@ def step_by_products(
     gradient = (
         point.gradient if gradient is None else jnp.where(searching, gradient, point.gradient)
     )
-    gradient += probe(hessian, survey, point)
+    swamping = swamping_of(hessian, survey, point)
+    gradient += swamping.probe()
     point = point._replace(gradient=hessian.shift_free(gradient, theta))
-    tolerance = solve_tolerance(hessian, survey, point, strict, searching)
+    tolerance = solve_tolerance(hessian, survey, point, swamping.is_suspect, strict, searching)
     allowance, removable, kinked = 0.0, 0.0, None
     if penalty.proximal:
         found = step_by_prox(hessian, survey, point, tolerance, enabled)
@@ -147,8 +149,8 @@ def step_by_products(
         # What a zero can gain by moving is bounded by the ridge, or by scaling the dual point down
         # until no zero wants to. The Hessian's diagonal says nothing: a twin may give way.
         rounding = jnp.sqrt(noise_variance(survey) * hessian.diagonal) + 4 * eps * penalty.l1
-        is_unknown = jnp.minimum(violation, 0) ** 2 <= rounding_of(hessian, survey, point)
-        is_unknown &= is_swamped(hessian, survey, point) & (theta + solution.x == 0)
+        is_unknown = jnp.minimum(violation, 0) ** 2 <= swamping.rounding
+        is_unknown &= swamping.is_swamped & (theta + solution.x == 0)
         is_unknown &= searching is None or ~searching
         violation = jnp.maximum(violation - rounding, 0)
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
@@ -157,7 +159,7 @@ def step_by_products(
         solution = hessian.solve(-point.gradient, free, tolerance, enabled)
     is_strict = (solution.decrement < strict * point.size) | (searching is not None and searching)
     found = solution.x, solution.decrement, solution.accurate & is_strict
-    step = Step(*found, False, allowance, removable, kinked, hessian)
+    step = Step(*found, False, allowance, removable, kinked, hessian, swamping.is_suspect)
     return step, inquiry._replace(failed=~solution.accurate & (inquiry.failed == 0))
 
 
@@ -179,7 +181,7 @@ def checked_by_rows(
     of_penalty, gain = totals(penalty.smooth_gradient(theta) * direction, gains)
     slope = jnp.abs(loss_slope + of_penalty + kinked)
 
-    held = held_back(step.hessian, survey, point, direction, step.decrement, slope)
+    held = held_back(step.hessian, survey, step.is_suspect, direction, step.decrement, slope)
     at_stake = held.at_stake if searching is None else jnp.where(searching, 0, held.at_stake)
     is_held_back = held.surely | (at_stake > limits.default_tol * point.size)
     lowered = jnp.maximum(inquiry.damping / _LOWER_DAMPING, limits.eps**2)

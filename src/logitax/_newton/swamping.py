@@ -4,6 +4,8 @@ Those rows fill the Hessian's diagonal and the gradient's digits, so they *swamp
 which alone curve such a direction. The damping would pass it off as an exact dependence.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
@@ -20,39 +22,43 @@ _ALONE = 0.9  # A column with this share of all the mean squares dwarfs the othe
 _GOLDEN = (5**0.5 - 1) / 2  # The fractions of its multiples keep neighbours far apart.
 
 
-def rounding_of(hessian: Hessian, survey: Survey, point: Point) -> Theta:
-    """The gradient's, squared. No row has more slope than loss, so it fades with the objective."""
-    eps = tolerances(point.theta.dtype).eps
-    return (4 * eps) ** 2 * jnp.minimum(survey.concentration, point.size) * hessian.diagonal
+class Swamping(NamedTuple):
+    """
+    Attributes:
+        rounding: the gradient's, squared.
+        is_swamped: whether a slope lost in it could gain the tolerance on the typical rows.
+        is_suspect: whether a swamped column may be collinear with another.
+    """
+
+    rounding: Theta
+    is_swamped: Bool[Array, "*k p"]
+    is_suspect: Bool[Array, "*k p"]
+
+    def probe(self) -> Theta:
+        """An uneven slope the size of the rounding. A flat direction makes it a long step.
+
+        Columns with the same enormous entries round alike, so nothing else would show one.
+        """
+        slope = rough_root(self.rounding)
+        for index in np.indices(slope.shape, sparse=True):
+            slope *= (2 * ((index + 1) * _GOLDEN % 1)).astype(slope.dtype)
+        return jnp.where(self.is_suspect, slope, 0)
 
 
-def is_swamped(hessian: Hessian, survey: Survey, point: Point) -> Bool[Array, "*k p"]:
-    """Whether a slope lost in that rounding could gain the tolerance on the typical rows."""
+def swamping_of(hessian: Hessian, survey: Survey, point: Point) -> Swamping:
     penalty, limits = hessian.objective.penalty, tolerances(point.theta.dtype)
+    # No row has more slope than loss, so the rounding fades with the objective.
+    rounding = (4 * limits.eps) ** 2 * jnp.minimum(survey.concentration, point.size)
+    rounding *= hessian.diagonal
     held = point.size * jnp.abs(penalty.stiffness(hessian.theta))
     if penalty.l1 is not None:  # As a ridge that matches it at the largest weight that it allows.
         held += penalty.l1**2
     # A typical entry is one in the solver's units, or in the user's if that is more.
     unit = jnp.minimum(in_turn(hessian.objective.design.frame.scale, point.theta), 1) ** 2
     held = point.size * point.variance[..., None] + held * unit
-    is_lost = _ABSORBED * rounding_of(hessian, survey, point) * unit > limits.default_tol * held
-    return is_lost & (hessian.diagonal > limits.negligible_loss)  # Not so an absent class.
-
-
-def is_suspect(hessian: Hessian, survey: Survey, point: Point) -> Bool[Array, "*k p"]:
-    """It takes two columns to be collinear, and the less swamped curves their difference.
-
-    So a column that dwarfs all the others need not be probed.
-    """
-    return is_swamped(hessian, survey, point) & (survey.squares < _ALONE * survey.total_square)
-
-
-def probe(hessian: Hessian, survey: Survey, point: Point) -> Theta:
-    """An uneven slope the size of the gradient's rounding. A flat direction makes it a long step.
-
-    Columns with the same enormous entries round alike, so nothing else would show one.
-    """
-    slope = rough_root(rounding_of(hessian, survey, point))
-    for index in np.indices(slope.shape, sparse=True):
-        slope *= (2 * ((index + 1) * _GOLDEN % 1)).astype(slope.dtype)
-    return jnp.where(is_suspect(hessian, survey, point), slope, 0)
+    is_swamped = _ABSORBED * rounding * unit > limits.default_tol * held
+    is_swamped &= hessian.diagonal > limits.negligible_loss  # Not so an absent class.
+    # It takes two columns to be collinear, and the less swamped curves their difference. So a
+    # column that dwarfs all the others need not be probed.
+    has_rival = survey.squares < _ALONE * survey.total_square
+    return Swamping(rounding, is_swamped, is_swamped & has_rival)
