@@ -103,6 +103,18 @@ def test_standardize_means_the_weighted_variances(form, use_bias):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", [1e-25, 1e-15, 1e17, 1e25])
+def test_standardize_undoes_any_units(size):
+    """A penalty times such a variance is no float32."""
+    options, units = dict(l2=0.01, standardize=True), np.array([size, 1, 1, 1, 1])
+    result, best = lgx.fit(X * units, y, **options), reference.optimum(X, y, 0.01 * X.var(0))
+    assert_close(result.model.weights * units, best.weights, 1e-3)
+    assert_close(lgx.loss(result.model, X * units, y, **options), best.loss, 1e-6)
+    plain = lgx.log_evidence(lgx.fit(X, y, **options).model, X, y, **options)
+    assert_close(lgx.log_evidence(result.model, X * units, y, **options), plain, 1e-5)
+
+
+@pytest.mark.slow
 def test_a_standardised_cross_validation_hands_on_its_objective():
     cv = lgx.cross_validate(UNSCALED, y, [1.0, 0.01, 1e-9], standardize=True)
     options = dict(l2=0.01 + cv.best_lambda, standardize=True)

@@ -159,3 +159,17 @@ def test_a_lasso_on_kernel_values_that_span_many_decades(form):
         result = lgx.fit(FORMS[form](table), labels, l1=1e-4)
         assert result.converged
         assert max(reference.kkt_violation(result.model, table, labels, 1e-4)) < 1e-6
+
+
+@pytest.mark.parametrize("form", ["dense", thorough("sparse")])
+def test_a_standardized_fit_is_not_proven_where_an_outliers_square_overflows(form):
+    """Gridded data mark their missing values with numbers such as these."""
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(900, 4))
+    labels = rng.random(900) < expit(z.sum(1))
+    for code in 1e18, 1e20, 9.96921e36:
+        table = np.float32(replaced(z, (3, 0), code))
+        result = fit_quietly(FORMS[form](table), labels, l2=0.01, standardize=True)
+        spread = np.float64(table).std(0)
+        ours = reference.objective(result.model, table, labels, 0.01 * spread**2)
+        assert ours / reference.optimum(table / spread, labels, 0.01).loss - 1 <= result.optimality

@@ -202,7 +202,9 @@ class SparseMatrix(Features):
         """Around each column's mean, first over its entries and then over its zeros."""
         values, d = self.finite().values, self.shape[1]
         sizes = lax.stop_gradient(jnp.abs(values) * (weight[self.rows] > 0))
-        scale = power_of_two_near(self._largest(sizes, axis_name))  # So that no sum is enormous.
+        largest = self._largest(sizes, axis_name)  # As the unit, so that no sum is enormous.
+        scale = power_of_two_near(largest)
+        scale *= power_of_two_near(largest / scale)  # The first is kept moderate.
         values = values / scale[self.columns]
         is_entry = values != 0
 

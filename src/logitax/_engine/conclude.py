@@ -101,7 +101,8 @@ def conclude(
     room = tol * point.size - bound
     coefficients, rounding = user_coefficients(objective, survey, point, room if helps else None)
     bound += rounding
-    optimality = jnp.where(bound < point.size, bound / (point.size - bound), jnp.inf)
+    is_bounded = (bound < point.size) & survey.is_in_range
+    optimality = jnp.where(is_bounded, bound / (point.size - bound), jnp.inf)
     converged = s.is_uninterrupted & attained & (optimality <= tol)
     ran_out = s.steps >= options.max_steps
     is_near = s.estimate <= _NEAR * jnp.maximum(point.size, survey.entropy)

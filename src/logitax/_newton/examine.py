@@ -122,7 +122,7 @@ def examine(
     if not all(term.is_quadratic for term in stated.smooth):
         allowance += _beyond_the_model(objective, survey, point, direction)
 
-    exact &= survey.squared_outlier < jnp.finfo(theta.dtype).max ** 0.9  # Nothing has overflowed.
+    exact &= survey.is_in_range
     exact &= loss.is_log_loss | (was_convexified == 0)
     if sampled is not None:  # Anything doubtful is for all rows to decide.
         exact &= ~sampled | (step.conditioned & (effect.n_infeasible == 0))

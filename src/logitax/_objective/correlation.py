@@ -75,7 +75,7 @@ def correlation_of(
     if is_staged() or cost < _LEAST_COST or not is_plain:
         return _correlation(objective, support, None)
     problem = lax.stop_gradient(problem)
-    each = squares * design.frame.scale**2 / problem.column_penalty()[0].l2
+    each = squares / problem.column_penalty(None, design.frame)[0].l2
     (looseness,) = totals(jnp.where(objective.is_free_bias, 0, each))
     repays = _or_mapped(~(looseness < min(p * (cost / 2) ** 2, _FIRM)), problem)
     return _correlation(objective, support, repays)

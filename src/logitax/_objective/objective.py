@@ -255,8 +255,7 @@ def make_objective(
 
 
 def _penalty_of(problem: Problem, design: Design, rows: Rows) -> Penalty:
-    penalty = problem.column_penalty(design.axis_name)[0].for_columns_less(design.frame.center)
-    penalty = penalty.for_columns_divided_by(design.frame.scale)
+    penalty, _ = problem.column_penalty(design.axis_name, design.frame)
     if not problem.firth:
         return penalty
     total = problem.total_weight(design.axis_name)

@@ -17,14 +17,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.devices import AxisName, psum
+from .._core.exact import power_of_two_near
 from .._core.kernels import totals
 from .._core.models import Model, pack, without_nan
 from .._core.module import Module
 from .._core.stages import stage
 from .._core.transforms import Static
-from .._designs import Features
+from .._designs import Features, Frame
 from .._likelihoods import Annotated, Likelihood, Logits
-from .._penalties import Penalty
+from .._penalties import Penalty, Theta
 
 
 class Problem(Module):
@@ -100,6 +101,23 @@ class Problem(Module):
         d, column = self.X.shape[1], jnp.arange(self.X.shape[1] + self.use_bias)
         return (column >= (d if self.n_features is None else self.n_features)) & (column < d)
 
+    @property
+    def column_units(self) -> Float[Array, " p"]:
+        return jnp.pad(self.units, (0, int(self.use_bias)), constant_values=1)
+
+    @property
+    def penalty_frame(self) -> Frame | None:
+        """Columns on which a standardized penalty is near its stated strength, whatever theirs."""
+        if self.units is None:
+            return None
+        scale = power_of_two_near(lax.stop_gradient(self.column_units))
+        return Frame(jnp.zeros_like(scale), scale)
+
+    def penalty_coefficients(self, model: Model) -> Theta:
+        """In the `penalty_frame`."""
+        coefficients, frame = pack(without_nan(model)[0]), self.penalty_frame
+        return coefficients if frame is None else coefficients * frame.scale
+
     def total_weight(self, axis_name: AxisName = None) -> Float[Array, ""]:
         """What the mean loss is divided by: one, if there is nothing but a prior."""
         total = self._sum_of_weights(axis_name)
@@ -122,8 +140,13 @@ class Problem(Module):
         weight = jnp.multiply(self.row_weights, kept)
         return self.replace(sample_weight=weight, likelihood=likelihood, has_prior=False)
 
-    def column_penalty(self, axis_name: AxisName = None) -> tuple[Penalty, Bool[Array, ""]]:
-        """The penalty on the weights and then the bias, and whether it was valid."""
+    def column_penalty(
+        self, axis_name: AxisName = None, frame: Frame | None = None
+    ) -> tuple[Penalty, Bool[Array, ""]]:
+        """The penalty on the weights and then the bias, and whether it was valid.
+
+        It is on the user's coefficients, or on those of the `frame`'s columns.
+        """
         n_penalised = self.X.shape[1] + (self.use_bias and self.penalize_bias)
         is_penalised = np.arange(n_penalised + self.has_free_bias) < n_penalised
 
@@ -142,9 +165,17 @@ class Problem(Module):
             ]
         net, terms = jax.tree.map(per_column, self.penalty), self.terms
         if self.units is not None:
-            units = jnp.pad(self.units, (0, int(self.use_bias)), constant_values=1)
-            net = net.for_columns_divided_by(1 / units)
             terms = tuple(term.standardized(self.units, self.zero_weights) for term in terms)
+        if frame is not None:
+            terms = tuple(
+                term.for_columns_less(frame.center).for_columns_divided_by(frame.scale)
+                for term in terms
+            )
+        if self.units is not None:  # As one ratio, since either square alone may overflow.
+            scale = 1 if frame is None else frame.scale
+            net = net.for_columns_divided_by(scale / self.column_units)
+        elif frame is not None:
+            net = net.for_columns_divided_by(frame.scale)
         if any(term.reaches_bias for term in terms):
             # Beside the total loss, the other penalties count once for each row.
             share, has_rows = 1 / self.total_weight(axis_name), self._sum_of_weights(axis_name) > 0
@@ -211,8 +242,8 @@ class Problem(Module):
 
     def value(self, model: Model, axis_name: AxisName = None) -> Float[Array, ""]:
         """The objective, in the form that users differentiate; NaN if anything is invalid."""
-        penalty, valid = self.column_penalty(axis_name)
-        of_penalty = penalty.stated_value(pack(without_nan(model)[0]))
+        penalty, valid = self.column_penalty(axis_name, self.penalty_frame)
+        of_penalty = penalty.stated_value(self.penalty_coefficients(model))
         return jnp.where(valid, self.mean_loss(model, axis_name) + of_penalty, jnp.nan)
 
 

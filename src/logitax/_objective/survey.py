@@ -72,6 +72,11 @@ class Survey(NamedTuple):
         most = 64 * self.total_square * rough_reciprocal(self.concentration)
         return jnp.fmax(most, tolerances(most.dtype).largest_outlier ** 2)
 
+    @property
+    def is_in_range(self) -> Bool[Array, ""]:
+        """Whether no square has overflowed, nor a penalty that is in proportion to one."""
+        return self.squared_outlier < jnp.finfo(self.squares.dtype).max ** 0.8
+
     def penalised(self, point: Point, penalty: Penalty) -> Point:
         """`point.penalised`. The elastic net adds nothing to the null model."""
         return point if point is self.null and penalty.is_elastic_net else point.penalised(penalty)

@@ -101,7 +101,7 @@ def choose_lambdas(
     # From here on, columns are in the units that the penalties see.
     scale, penalised = objective.design.frame.scale, factor > 0
     if problem.units is not None:
-        scale /= jnp.pad(problem.units, (0, int(problem.use_bias)), constant_values=1)
+        scale /= problem.column_units
     varied = problem.terms[len(problem.terms) - grid.varied :]
     if any(term.is_proximal for term in varied):
         gradient = _gradient_at_zero(problem, objective, survey, options, grid) * scale

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._core.exact import accurate_sum
-from ..._core.models import Model, pack, without_nan
+from ..._core.models import Model
 from ..._core.stages import stage
 from ..._core.tolerances import tolerances
 from ..._core.transforms import Static, is_traced
@@ -88,13 +88,15 @@ def _evidence(fitted: Fitted, span: Static) -> tuple[Scalar, Verdict, Array, Arr
 
 
 def _diagonal_prior(fitted: Fitted, _: Objective) -> tuple[Scalar, Scalar, Array, Bool[Array, ""]]:
-    penalty, at = fitted.problem.column_penalty()[0], pack(without_nan(fitted.model)[0])
-    at = at.astype(fitted.problem.dtype)
+    problem, frame = fitted.problem, fitted.problem.penalty_frame
+    penalty = problem.column_penalty(None, frame)[0]
+    at = problem.penalty_coefficients(fitted.model).astype(problem.dtype)
     precision, slope = penalty.curve(at, jnp.ones_like(at)), penalty.smooth_gradient(at)
     is_covered = precision > 0
     precision = jnp.where(is_covered, precision, 1)
     distance = (slope / precision * slope).sum()
-    return distance, accurate_sum(jnp.log(precision)), is_covered.sum(), jnp.bool_(True)
+    logs = jnp.log(precision) + (0 if frame is None else 2 * jnp.log(frame.scale) * is_covered)
+    return distance, accurate_sum(logs), is_covered.sum(), jnp.bool_(True)
 
 
 def _general_prior(
