@@ -121,18 +121,27 @@ def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
         assert_close(result.model.weights[1] / result.model.weights[2], 1, 1e-2)
 
 
+def parts_and_total(size, seed):
+    rng = np.random.default_rng(seed)
+    first, second = (np.round(each * rng.lognormal(0, 0.5, 600)) for each in (size, size / 3))
+    small = rng.poisson(5, 600)
+    labels = rng.random(600) < expit(np.log(first / size) + 0.3 * (np.log1p(small) - 2))
+    return np.c_[first, second, small, first + second + small], labels
+
+
+def needless_penalty(model, l2):
+    """No logit changes along the dependence of `parts_and_total`."""
+    return l2 / 8 * (np.float64(model.weights) @ [1, 1, 1, -1]) ** 2
+
+
 @pytest.mark.slow
-def test_a_ridge_sees_the_smallest_part_of_a_total():
+@pytest.mark.parametrize("l2", [0.1, 1e-3])
+def test_a_ridge_sees_the_smallest_part_of_a_total(l2):
     for seed in range(15):
-        rng = np.random.default_rng(seed)
-        first, second = (np.round(size * rng.lognormal(0, 0.5, 600)) for size in (1e4, 1e4 / 3))
-        small = rng.poisson(5, 600)
-        labels = rng.random(600) < expit(np.log(first / 1e4) + 0.3 * (np.log1p(small) - 2))
-        table = np.c_[first, second, small, first + second + small]
-        for l2 in 0.1, 1e-3:
-            weights = np.float64(lgx.fit(table, labels, l2=l2).model.weights)
-            # No logit changes along the dependence, so this much of the penalty is needless.
-            assert l2 / 8 * (weights @ [1, 1, 1, -1]) ** 2 < 1e-8
+        assert needless_penalty(lgx.fit(*parts_and_total(1e4, seed), l2=l2).model, l2) < 1e-8
+        for size in 2e5, 4e5, 8e5:  # The optimum's weights cancel from too many logits to prove.
+            result = fit_quietly(*parts_and_total(size, seed), l2=l2)
+            assert needless_penalty(result.model, l2) <= (result.optimality + 1e-8) * result.loss
 
 
 def cancelling_twins(n, seed):

@@ -91,7 +91,7 @@ class _Model(NamedTuple):
     """The objective's quadratic model in the basis, less what can only be rounding.
 
     Attributes:
-        slack: the part of the loss's slope that was taken for rounding.
+        slack: the part of the loss's slope that was taken for rounding, or is unknown.
         is_linked: whether the loss's curvature couples a vector with the others.
         masses: the `columns` of `_Measures`, with a floor.
         is_free: whether a vector's whole curvature is below the rounding in the penalty's.
@@ -255,15 +255,18 @@ def _model(
 
     # Along an exact dependence only the penalty has a slope. Penalties differ by many decades
     # between columns, so the rounding in a strong one's entry would swamp a weak one.
-    is_entry = is_real[:, None] | (vectors * vectors > limits.slight_share**2 * length[:, None])
+    is_large = is_real[:, None] | (vectors * vectors > limits.slight_share**2 * length[:, None])
     # A smaller entry is real if the other columns could not make up for it to within rounding.
     (freedom,) = totals(jnp.where(is_real[:, None], vectors * vectors, 0), axis=0)
-    is_entry |= vectors * vectors > _DOUBTFUL**2 * blur[:, None] * freedom
-    is_entry |= any(term.links for term in penalty.smooth)  # Linked weights need them all.
+    is_small = ~is_large & (vectors * vectors > _NULL**2 * blur[:, None] * freedom)
+    entries = jnp.where(is_large | is_small, vectors, 0)
+    penalised = vectors if any(term.links for term in penalty.smooth) else entries
     slack = jnp.where(size < _DOUBTFUL**2 * blur, 4 * noise, 0)
     slack = jnp.clip(slope, -slack, slack)
-    penalised = jnp.where(is_entry, vectors, 0)
-    slope = is_real * (slope - slack) + totals(penalised * of_penalty, axis=-1)[0]
+    # Such an entry is known only as well as the dependence cancels, and so is its slope.
+    doubts = jnp.where(is_small, freedom * of_penalty**2, 0)
+    pull, doubt = totals(penalised * of_penalty, doubts, axis=-1)
+    slope, slack = is_real * (slope - slack) + pull, slack + jnp.sqrt(size * doubt)
 
     # Where all of a column's rows have faded, a step along it is rounding even if nothing cancels.
     masses = columns + jnp.broadcast_to(survey.squares, theta.shape).ravel() / _FADED
@@ -277,15 +280,21 @@ def _model(
     matrix = jnp.where((is_linked & is_linked[:, None]) | (identity(q) & is_real), gram, 0)
     matrix += penalty_in(objective, theta, penalised.reshape(basis.shape), ridge)
     model = _Model(matrix, slope, slack, is_linked, masses)
-    return _damped(objective, theta, basis, measures, model)
+    return _damped(objective, theta, basis, entries, measures, model)
 
 
 def _damped(
-    objective: Objective, theta: Theta, basis: Basis, measures: _Measures, model: _Model
+    objective: Objective,
+    theta: Theta,
+    basis: Basis,
+    entries: Array,
+    measures: _Measures,
+    model: _Model,
 ) -> _Model:
     """With the penalty's `blur` added along what the loss does not hold either.
 
-    That rounding would otherwise pass for a direction of endless descent.
+    That rounding would otherwise pass for a direction of endless descent. The `entries` are those
+    of the basis that are more than rounding.
     """
     penalty, limits, q = objective.penalty, tolerances(theta.dtype), len(basis)
     if (blur := penalty.blur(theta, for_a_step=True)) is None:
@@ -293,7 +302,6 @@ def _damped(
     vectors, contrasts, blur = basis.reshape(q, -1), _contrasts(objective, basis), blur.ravel()
     contrasts = contrasts.reshape(q, -1)
     ridge = penalty.diagonal_part()
-    entries = jnp.where(vectors**2 > limits.slight_share**2 * measures.length[:, None], vectors, 0)
     whole, in_loss, slope, curvature = totals(
         blur * vectors**2,
         blur * contrasts**2,
