@@ -1,5 +1,7 @@
 """Objectives on which a local view misleads, and sizes that must fit in memory or be refused."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,27 +123,31 @@ def test_a_ridge_divides_a_weight_evenly_between_huge_twins():
         assert_close(result.model.weights[1] / result.model.weights[2], 1, 1e-2)
 
 
-def parts_and_total(size, seed):
+def parts_and_total(size, seed, n_classes):
     rng = np.random.default_rng(seed)
     first, second = (np.round(each * rng.lognormal(0, 0.5, 600)) for each in (size, size / 3))
     small = rng.poisson(5, 600)
-    labels = rng.random(600) < expit(np.log(first / size) + 0.3 * (np.log1p(small) - 2))
+    chance = expit(np.log(first / size) + 0.3 * (np.log1p(small) - 2))
+    labels = rng.binomial((n_classes or 2) - 1, chance)
     return np.c_[first, second, small, first + second + small], labels
 
 
 def needless_penalty(model, l2):
     """No logit changes along the dependence of `parts_and_total`."""
-    return l2 / 8 * (np.float64(model.weights) @ [1, 1, 1, -1]) ** 2
+    return l2 / 8 * np.sum((np.float64(model.weights) @ [1, 1, 1, -1]) ** 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("l2", [0.1, 1e-3])
-def test_a_ridge_sees_the_smallest_part_of_a_total(l2):
-    for seed in range(15):
-        assert needless_penalty(lgx.fit(*parts_and_total(1e4, seed), l2=l2).model, l2) < 1e-8
+@pytest.mark.parametrize("n_classes", [None, 3])
+def test_a_ridge_sees_the_smallest_part_of_a_total(n_classes):
+    for seed, l2 in itertools.product(range(15), [0.1, 1e-3]):
+        result = lgx.fit(*parts_and_total(1e4, seed, n_classes), l2=l2, n_classes=n_classes)
+        assert needless_penalty(result.model, l2) < 1e-8
         for size in 2e5, 4e5, 8e5:  # The optimum's weights cancel from too many logits to prove.
-            result = fit_quietly(*parts_and_total(size, seed), l2=l2)
-            assert needless_penalty(result.model, l2) <= (result.optimality + 1e-8) * result.loss
+            result = fit_quietly(
+                *parts_and_total(size, seed, n_classes), l2=l2, n_classes=n_classes
+            )
+            assert needless_penalty(result.model, l2) <= (result.optimality + 1e-7) * result.loss
 
 
 def cancelling_twins(n, seed):

@@ -257,14 +257,18 @@ def _model(
     # between columns, so the rounding in a strong one's entry would swamp a weak one.
     is_large = is_real[:, None] | (vectors * vectors > limits.slight_share**2 * length[:, None])
     # A smaller entry is real if the other columns could not make up for it to within rounding.
-    (freedom,) = totals(jnp.where(is_real[:, None], vectors * vectors, 0), axis=0)
-    is_small = ~is_large & (vectors * vectors > _NULL**2 * blur[:, None] * freedom)
+    contrasts = _contrasts(objective, basis).reshape(q, -1)
+    (freedom,) = totals(jnp.where(is_real[:, None], contrasts * contrasts, 0), axis=0)
+    error = blur[:, None] * freedom
+    is_small = ~is_large & (vectors * vectors > _NULL**2 * error)
     entries = jnp.where(is_large | is_small, vectors, 0)
     penalised = vectors if any(term.links for term in penalty.smooth) else entries
     slack = jnp.where(size < _DOUBTFUL**2 * blur, 4 * noise, 0)
     slack = jnp.clip(slope, -slack, slack)
-    # Such an entry is known only as well as the dependence cancels, and so is its slope.
-    doubts = jnp.where(is_small, freedom * of_penalty**2, 0)
+    # One that is barely real is known only as well as the dependence cancels, and so is its slope.
+    is_doubtful = is_small & (vectors * vectors < _DOUBTFUL**2 * error)
+    of_ridge = penalty.diagonal_part().smooth_gradient(theta).ravel()  # Linked slopes cancel.
+    doubts = jnp.where(is_doubtful, freedom * of_ridge**2, 0)
     pull, doubt = totals(penalised * of_penalty, doubts, axis=-1)
     slope, slack = is_real * (slope - slack) + pull, slack + jnp.sqrt(size * doubt)
 
