@@ -175,8 +175,14 @@ class Hessian(NamedTuple):
         if self.matrix is not None:
             inverse = damped_inverse(self.matrix, restrict(self.diagonal))
 
+        def confine(vector: Theta) -> Theta:
+            # Each column's shift of all classes is a flat direction, and would take many
+            # iterations. Under the elastic net the best is known, so the solve keeps to the rest.
+            is_known = self.objective.penalty.is_elastic_net
+            return restrict(self.objective.balance_off_kinks(vector) if is_known else vector)
+
         def precondition(residual: Theta) -> Theta:
-            return restrict(inverse(restrict(residual)))
+            return confine(inverse(confine(residual)))
 
         is_long = self.matrix is None and self.objective.penalty.is_smooth
         return conjugate_gradients(
