@@ -75,6 +75,14 @@ def synthetic(n=200, d=5, k=None, seed=0):
     return X, np.argmax(X @ rng.standard_normal((d, k)) / 2 + rng.gumbel(size=(n, k)), axis=1)
 
 
+def heavy_tails(seed):
+    """Ten classes, with too many coefficients for a Hessian. Each is in doubt on a few rows."""
+    rng = np.random.default_rng(seed)
+    logs = rng.normal(0, 3, (1000, 80))
+    labels = (logs @ rng.normal(size=(80, 10)) / 9 + rng.gumbel(size=(1000, 10))).argmax(1)
+    return np.float32(np.exp(logs) * 10 ** rng.uniform(-1, 3, 80)), labels
+
+
 def replaced(array, where, value):
     array = np.array(array, float)
     array[where] = value

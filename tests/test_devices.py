@@ -15,7 +15,7 @@ import optax
 import pytest
 import reference
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, make_mesh, replaced, slow_but, synthetic, thorough
+from support import assert_close, heavy_tails, make_mesh, replaced, slow_but, synthetic, thorough
 
 import logitax as lgx
 
@@ -95,6 +95,21 @@ def test_rows_over_devices(name):
     gradients, fits = run(*place((replaced(X, (70, 1), np.nan).astype("f4"), y, weight)), GRID)
     assert (np.asarray(fits.status) == lgx.Status.INVALID_INPUT).all()
     assert not any(np.asarray(gradient).any() for gradient in gradients)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["shard_map", thorough("explicit")])
+def test_a_softmax_with_no_hessian_over_devices(name):
+    (way, place), (X, y) = ROW_WAYS[name], heavy_tails(0)
+    data, grid = (X, np.float32(y), np.ones(len(y), "f4")), np.float32([1e-4, 1e-2])
+    run = jax.jit(with_gradients(functools.partial(way, n_classes=10)))
+    gradients, fits = jax.device_get(run(*place(data), grid))
+    assert fits.converged.all()
+    with jax.enable_x64(True):
+        table, grid = np.float64(X), np.float64(grid)
+        ends = [lgx.fit(table, y, l2=l2, n_classes=10) for l2 in np.r_[grid * 1.001, grid / 1.001]]
+        up, down = np.reshape([(end.model.weights**2).sum() + end.loss for end in ends], (2, 2))
+    np.testing.assert_allclose(gradients[3], (up - down) / (0.002 * grid), rtol=2e-3)
 
 
 def test_a_gradient_taken_inside_shard_map():

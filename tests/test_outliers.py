@@ -6,7 +6,7 @@ import pytest
 import reference
 import scipy.sparse
 from scipy.special import expit
-from support import assert_close, fit_quietly, gap_to_float64, replaced, thorough
+from support import assert_close, fit_quietly, gap_to_float64, heavy_tails, replaced, thorough
 
 import logitax as lgx
 
@@ -173,3 +173,14 @@ def test_a_standardized_fit_is_not_proven_where_an_outliers_square_overflows(for
         spread = np.float64(table).std(0)
         ours = reference.objective(result.model, table, labels, 0.01 * spread**2)
         assert ours / reference.optimum(table / spread, labels, 0.01).loss - 1 <= result.optimality
+
+
+@pytest.mark.parametrize("seed", [0, thorough(1)])
+def test_a_softmax_on_many_heavy_tailed_columns_converges(seed):
+    table, labels = heavy_tails(seed)
+    result = lgx.fit(table, labels, l2=1e-6, n_classes=10)
+    with jax.enable_x64(True):  # With the whole Hessian, which shares no solve with the default.
+        options = dict(init=jax.tree.map(np.float64, result.model), solver=lgx.Newton())
+        best = lgx.fit(np.float64(table), labels, l2=1e-6, n_classes=10, **options)
+    found, least = (reference.objective(f.model, table, labels, l2=1e-6) for f in (result, best))
+    assert found == pytest.approx(least, rel=1e-6)

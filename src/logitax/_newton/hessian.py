@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.control import when
-from .._core.kernels import contract, project, totals, unfused
+from .._core.kernels import contract, identity, project, totals, unfused
 from .._core.tolerances import tolerances
 from .._designs import Block
 from .._likelihoods import Likelihood
@@ -87,6 +88,8 @@ class Hessian(NamedTuple):
             nearly collinear columns, so it only guides a solve.
         damping: solves add this many times the diagonal, so that rounding in the gradient along
             exactly collinear columns cannot make a long step.
+        by_class: None, or that matrix's block for each class, which guides a solve in its place.
+            A class is in doubt on rows of its own, whose correlations may be far from all rows'.
         blur: None, or a diagonal that is added so that no rounding makes a step's model concave.
         shift_share: of the `damping`, what a shift of all classes gets beside a smooth term.
     """
@@ -98,6 +101,7 @@ class Hessian(NamedTuple):
     preconditioner: Preconditioner
     matrix: Float[Array, "size size"] | None
     damping: Any
+    by_class: Float[Array, "k p p"] | None = None
     blur: Theta | None = None
     shift_share: Any = 1 / 1024
 
@@ -171,9 +175,9 @@ class Hessian(NamedTuple):
         def restrict(vector: Array) -> Array:
             return vector if active is None else jnp.where(active, vector, 0)
 
-        inverse = self.preconditioner.solve
-        if self.matrix is not None:
-            inverse = damped_inverse(self.matrix, restrict(self.diagonal))
+        inverse, guide = self.preconditioner.solve, self.matrix
+        if (guide := self.by_class if guide is None else guide) is not None:
+            inverse = damped_inverse(guide, restrict(self.diagonal))
 
         def confine(vector: Theta) -> Theta:
             # Each column's shift of all classes is a flat direction, and would take many
@@ -211,13 +215,14 @@ def hessian_at(
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
         weighted, gradient = rows.weight * variance, None
         gram = _whole_loss_matrix(objective, theta, block, rows, curvature) if matrix else None
+        by_class = lax.map(block.gram, weighted) if objective.form.by_class else None
         if loss.is_barrier is not None:
             gradient = block.weighted_sum(rows.weight * residual)
         moments = block.weighted_sum(weighted), block.squared().weighted_sum(weighted)
         mean = None if objective.use_bias else block.total(loss.pooled(variance), rows.weight)
-        return (mean, *moments, gram, gradient), curvature
+        return (mean, *moments, gram, by_class, gradient), curvature
 
-    (variance, sums, squares, gram, gradient), curvature = objective.design.scan(
+    (variance, sums, squares, gram, by_class, gradient), curvature = objective.design.scan(
         visit, objective.rows
     )
     variance = sums[..., -1] if objective.use_bias else variance
@@ -225,8 +230,10 @@ def hessian_at(
     metric = from_moments(objective, survey, theta, variance, sums * each, squares * each)
     diagonal = jnp.maximum(squares - metric.data, 0) + metric.diagonal
     gram = None if gram is None else gram + _penalty_matrix(objective, theta)
+    if by_class is not None:
+        by_class += objective.penalty.stiffness(theta)[..., None] * identity(theta.shape[-1])
     damping = tolerances(theta.dtype).derivative_damping if damping is None else damping
-    return Hessian(objective, theta, curvature, diagonal, metric, gram, damping), gradient
+    return Hessian(objective, theta, curvature, diagonal, metric, gram, damping, by_class), gradient
 
 
 def _whole_loss_matrix(

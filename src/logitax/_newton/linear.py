@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -47,28 +48,33 @@ def solve_definite(matrix: Float[Array, "size size"], rhs: Float[Array, " size"]
     return lax.fori_loop(np.int32(0), np.int32(len(rows)), eliminate, rows)[:, -1]
 
 
-def damped_inverse(matrix: Float[Array, "size size"], diagonal: Array) -> Callable[[Array], Array]:
+def damped_inverse(
+    matrix: Float[Array, "*k size size"], diagonal: Array
+) -> Callable[[Array], Array]:
     """The product with the inverse of a matrix that may be singular, damped as little as can be.
 
-    The damping is a multiple of `diagonal`. Where that is zero, a coefficient is left out.
+    The damping is a multiple of `diagonal`. Where that is zero, a coefficient is left out. A stack
+    of matrices stands for the block diagonal one.
     """
-    root = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0).ravel()
-    scaled = matrix * root * root[:, None]
+    root = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0).reshape(matrix.shape[:-1])
+    scaled = matrix * root[..., None, :] * root[..., None]
     jitter = jnp.asarray(tolerances(matrix.dtype).first_jitter, matrix.dtype)
+    each = jax.vmap if matrix.ndim == 3 else lambda function: function
 
     def has_failed(state: tuple[Array, Array]) -> Array:
         inverse, jitter = state
-        return jnp.isnan(inverse[-1, -1]) & (jitter < JITTER_GROWTH)
+        return jnp.isnan(inverse[..., -1, -1]).any() & (jitter < JITTER_GROWTH)
 
     def factorise(state: tuple[Array, Array]) -> tuple[Array, Array]:
         _, jitter = state
-        return inverse_cholesky(scaled + jitter * identity(len(root))), JITTER_GROWTH * jitter
+        damped = scaled + jitter * identity(root.shape[-1])
+        return each(inverse_cholesky)(damped), JITTER_GROWTH * jitter
 
     inverse, _ = while_loop(has_failed, factorise, (jnp.full_like(matrix, jnp.nan), jitter), scaled)
 
     def solve(vector: Array) -> Array:
-        half = project(inverse, root * vector.ravel())
-        return (root * combine(half, inverse)).reshape(vector.shape)
+        half = each(project)(inverse, root * vector.reshape(root.shape))
+        return (root * each(combine)(half, inverse)).reshape(vector.shape)
 
     return solve
 

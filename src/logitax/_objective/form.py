@@ -15,6 +15,8 @@ from .problem import Problem
 
 _LARGEST_UNASKED_MATRIX = 768  # Coefficients. Every lane of a `vmap` plans several such.
 _LARGEST_FOR_ONE_STEP = 4096  # If `prox` takes one step for all, only a matrix undoes the scales.
+_MOST_IN_CLASS_MATRICES = 2**21  # Entries. A few times those of the largest unasked matrix.
+_STEPS_FOR_CLASS_MATRICES = 20  # What they may cost. An easy solve without them takes as many.
 _LARGEST_CORRELATION = 1024  # Columns.
 _TYPICAL_STEPS = 60  # Of L-BFGS on correlated columns, with only their scales undone.
 _MOST_PATIENCE = 300
@@ -41,6 +43,7 @@ class Form:
         working_set: how many columns a lasso is solved on at a time; zero for all.
         row_span: whether the first step solves the problem in the span of its few rows.
         stride: if not zero, the first step solves the problem on rows this far apart.
+        by_class: whether, with no `matrix`, each class's own Hessian preconditions a softmax.
     """
 
     correlation: bool
@@ -49,6 +52,7 @@ class Form:
     working_set: int = 0
     row_span: bool = False
     stride: int = 0
+    by_class: bool = False
 
     @property
     def of_a_pass(self) -> "Form":
@@ -103,6 +107,9 @@ def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> 
         matrix &= local * k * k * p <= _MOST_UNBLOCKED
     elif not (size.is_dense or problem.X.options) and problem.is_standard:
         matrix &= newton <= max(2 * budget, _AFFORDABLE)  # A basis makes cheap rows dense.
+    by_class = has_gram and k > 1 and problem.likelihood.is_log_loss and not (matrix or row_span)
+    by_class &= problem.penalty.is_smooth and k * p * p <= _MOST_IN_CLASS_MATRICES
+    by_class &= k * (n + p) * p * p <= _STEPS_FOR_CLASS_MATRICES * step
     patience = min(max(round(2 * newton / step), _TYPICAL_STEPS), _MOST_PATIENCE)
 
     return Form(
@@ -113,6 +120,7 @@ def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> 
         * (has_head_start and size.narrows and not problem.penalty.is_smooth),
         row_span,
         stride * (is_ridge and stride >= _LEAST_STRIDE),
+        by_class,
     )
 
 

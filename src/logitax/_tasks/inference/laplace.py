@@ -115,7 +115,7 @@ def _by_solves(fitted: Fitted, key: Array, count: int) -> tuple[Pair, Basis]:
     hessian, _ = hessian_at(fixed, fitted.survey, fixed_theta)
     metric = hessian.preconditioner  # It would all but divide by a separated column's zero.
     diagonal = jnp.where(metric.diagonal > 1e-20 * fitted.survey.squares, metric.diagonal, 0)
-    hessian = hessian._replace(preconditioner=metric._replace(diagonal=diagonal))
+    hessian = hessian._replace(preconditioner=metric._replace(diagonal=diagonal), by_class=None)
     curvature, l2 = curvature_at(objective, theta), objective.penalty.l2
     root = jnp.sqrt(jnp.where(l2 > 0, l2, 1))
 
