@@ -26,11 +26,6 @@ def reciprocal(power_of_two: ArrayLike) -> Array:
     return bits.view(jnp.float32).astype(jnp.result_type(power_of_two))
 
 
-def rough_reciprocal(size: Array) -> Array:
-    """Likewise for any moderate size: up to twice too large."""
-    return reciprocal(power_of_two_near(size))
-
-
 def rough_root(size: Array) -> Array:
     """By halving its exponent, since a root would get a kernel too."""
     bits = (jnp.float32(size).view(jnp.int32) >> 1) + (np.float32(1).view(np.int32) >> 1)

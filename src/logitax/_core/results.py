@@ -49,9 +49,9 @@ REMEDIES = {
     Status.MAX_STEPS: "it ran out of steps. Raise `max_steps`, or use the default solver",
     Status.STALLED: (
         "this dtype can neither get nearer an optimum nor prove that there is none. Centre "
-        "columns whose mean dwarfs their spread, "
-        "drop nearly collinear ones, raise `l2` or `tol`, or use float64. A penalty of your own "
-        "must be convex"
+        "columns whose mean dwarfs their spread, drop nearly collinear ones, raise `l2` or `tol`, "
+        "or use float64. With hundreds of coefficients, `solver=Newton()` is slower but resolves "
+        "more. A penalty of your own must be convex"
     ),
     Status.DIVERGED: "the iteration blew up. Lower the learning rate, or use the default solver",
     Status.SEPARATED: (

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._core.devices import AxisName
-from .._core.exact import add_to_last, rough_reciprocal
+from .._core.exact import add_to_last, power_of_two_near, reciprocal
 from .._core.kernels import sum_over, totals
 from .._core.stages import constant, stage
 from .._core.tolerances import tolerances
@@ -69,7 +69,7 @@ class Survey(NamedTuple):
     @property
     def squared_outlier(self) -> Float[Array, ""]:
         """No entry's square exceeds the sum of them all; 64 allows for uneven weights."""
-        most = 64 * self.total_square * rough_reciprocal(self.concentration)
+        most = 64 * self.total_square * reciprocal(power_of_two_near(self.concentration))
         return jnp.fmax(most, tolerances(most.dtype).largest_outlier ** 2)
 
     @property
