@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core.exact import rough_root
 from .._core.kernels import contract, identity, pair, sum_over, totals
 from .._core.tolerances import tolerances
 from .._designs import Block
@@ -36,7 +37,11 @@ def penalty_bound(
     # A step in the bias changes the weights' gradient by the step times the columns' sums, with
     # each row's curvature as its weight. For one logit, Cauchy and Schwarz bound those sums.
     sums = point.variance / 4 * survey.squares if point.moments is None else point.moments**2
-    parts = gradient * gradient * inverse, sums * inverse, survey.squares * inverse
+    parts = (
+        _with_rounding(gradient, survey, point) ** 2 * inverse,
+        sums * inverse,
+        survey.squares * inverse,
+    )
     of_weights, sums, looseness, total = totals(*parts, terms, axis=-1)
     bound = of_weights / 2
     if objective.has_free_bias:
@@ -73,10 +78,15 @@ def exact_penalty_bound(objective: Objective, survey: Survey, point: Point) -> S
     gradient = point.gradient + design.reduce(respond, (objective.rows, p))
     gradient = objective.penalty.least_subgradient(point.theta, gradient)
     of_bias = jnp.where(jnp.abs(step) < _LONGEST_BIAS_STEP, jnp.abs(slope * step), jnp.inf)
-    parts = jnp.where(
-        objective.is_free_bias, of_bias[:, None], gradient**2 / objective.penalty.l2 / 2
-    )
+    of_weights = _with_rounding(gradient, survey, point) ** 2 / objective.penalty.l2 / 2
+    parts = jnp.where(objective.is_free_bias, of_bias[:, None], of_weights)
     return or_infinite(totals(loss.without_absent(parts))[0])
+
+
+def _with_rounding(gradient: Theta, survey: Survey, point: Point) -> Theta:
+    """The most that its size may be. On large columns, rounding can hide a ridge's whole slope."""
+    spread = rough_root(survey.concentration * point.variance[..., None] * survey.squares)
+    return jnp.abs(gradient) + 4 * jnp.finfo(gradient.dtype).eps * spread
 
 
 def rounding_gap(objective: Objective, point: Point, error: Float[Array, "*k"]) -> Scalar:
