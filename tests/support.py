@@ -83,6 +83,15 @@ def heavy_tails(seed):
     return np.float32(np.exp(logs) * 10 ** rng.uniform(-1, 3, 80)), labels
 
 
+def clusters(seed):
+    """Eight classes on unscaled columns, with no Hessian. Two lie apart, so hardly curve."""
+    rng = np.random.default_rng(seed)
+    labels, centres = rng.integers(0, 8, 2000), rng.normal(0, 0.25, (8, 39))
+    centres[:2] *= [[12], [6]]
+    noise = rng.normal(size=(2000, 39)) + rng.normal(size=(2000, 3)) @ rng.normal(size=(3, 39))
+    return np.float32((centres[labels] + noise / 2) * 10 ** rng.uniform(-1, 4, 39)), labels
+
+
 def replaced(array, where, value):
     array = np.array(array, float)
     array[where] = value

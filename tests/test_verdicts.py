@@ -10,7 +10,15 @@ import reference
 import scipy.sparse
 from scipy.special import expit
 from sklearn.model_selection import LeaveOneOut
-from support import assert_close, fit_quietly, gap_to_float64, replaced, synthetic, thorough
+from support import (
+    assert_close,
+    clusters,
+    fit_quietly,
+    gap_to_float64,
+    replaced,
+    synthetic,
+    thorough,
+)
 
 import logitax as lgx
 from logitax._input import read_folds
@@ -148,6 +156,21 @@ def test_a_ridge_sees_the_smallest_part_of_a_total(n_classes):
                 *parts_and_total(size, seed, n_classes), l2=l2, n_classes=n_classes
             )
             assert needless_penalty(result.model, l2) <= (result.optimality + 1e-7) * result.loss
+
+
+@pytest.mark.slow
+def test_a_class_that_lies_apart_does_not_hide_the_others_gap():
+    """On these tables its curvature fades to nothing on the way, and would magnify any slope."""
+    for seed, l2 in (26, 1e-7), (30, 1e-5), (38, 1e-5), (40, 1e-7):
+        table, labels = clusters(seed)
+        result = fit_quietly(table, labels, l2=l2, n_classes=8)
+        with jax.enable_x64(
+            True
+        ):  # With the whole Hessian, which shares no solve with the default.
+            options = dict(init=jax.tree.map(np.float64, result.model), solver=lgx.Newton())
+            best = fit_quietly(np.float64(table), labels, l2=l2, n_classes=8, **options)
+        found, least = (reference.objective(f.model, table, labels, l2=l2) for f in (result, best))
+        assert found / least - 1 <= min(result.optimality + 1e-7, 1e-4)
 
 
 def cancelling_twins(n, seed):

@@ -118,11 +118,20 @@ def _along_face(
     along = jacobian(prox_dot / root)
     across = prox_dot - root * jacobian(along)
     force = rhs - times(across) + along / root + across / face.steps
-    balance = optimum.objective.balance_off_kinks  # A solve would magnify a shift's rounding.
-    x = _solve(objective, optimum, theta, face, jacobian(root * balance(force)))
-    theta_dot = across + balance(root * jacobian(x))
+    x = _solve(objective, optimum, theta, face, jacobian(root * _balance(optimum.objective, force)))
+    theta_dot = across + _balance(optimum.objective, root * jacobian(x))
     subgradient_dot = rhs - times(theta_dot)
     return theta_dot, theta_dot + face.steps * subgradient_dot
+
+
+def _balance(objective: Objective, change: Theta) -> Theta:
+    """`change` without any shift of all classes, in the columns whose optimum has a zero mean.
+
+    Those are the columns whose penalty has no kink. The Hessian is nearly singular along their
+    shift, and would magnify rounding.
+    """
+    balanced, kinkless = objective.balance(change), objective.penalty.active(jnp.zeros_like(change))
+    return balanced if kinkless is None else jnp.where(kinkless, balanced, change)
 
 
 def _solve(
@@ -159,8 +168,8 @@ def _solve(
         divisor = jnp.where(size > 0, size, 1)
         if fixed_face is not None:
             return size * fixed_face.solver(hessian)(vector / divisor, tolerance, True).x
-        balance = hessian.objective.balance_off_kinks
-        return size * balance(hessian.solve(balance(vector) / divisor, active, tolerance).x)
+        unit = _balance(hessian.objective, vector) / divisor
+        return size * _balance(hessian.objective, hessian.solve(unit, active, tolerance).x)
 
     def agree(vector: Theta) -> Theta:
         # Changes nothing going forward. Transposed, it gives all devices the same system to

@@ -179,14 +179,8 @@ class Hessian(NamedTuple):
         if (guide := self.by_class if guide is None else guide) is not None:
             inverse = damped_inverse(guide, restrict(self.diagonal))
 
-        def confine(vector: Theta) -> Theta:
-            # Each column's shift of all classes is a flat direction, and would take many
-            # iterations. Under the elastic net the best is known, so the solve keeps to the rest.
-            is_known = self.objective.penalty.is_elastic_net
-            return restrict(self.objective.balance_off_kinks(vector) if is_known else vector)
-
         def precondition(residual: Theta) -> Theta:
-            return confine(inverse(confine(residual)))
+            return restrict(inverse(restrict(residual)))
 
         is_long = self.matrix is None and self.objective.penalty.is_smooth
         return conjugate_gradients(

@@ -140,4 +140,5 @@ def conjugate_gradients(
         first = precondition(rhs)
         start = start._replace(direction=first, size=totals(rhs * first)[0], turns=zero)
     end = while_loop(unfinished, iterate, start, enabled)
-    return Solution(end.x, end.decrement, end.size <= end.wanted, end.residual)
+    # A size far below zero is the preconditioner's rounding, and says nothing of the residual.
+    return Solution(end.x, end.decrement, jnp.abs(end.size) <= end.wanted, end.residual)

@@ -203,11 +203,6 @@ class Objective(Module):
             is_idle = self.idle_shifts(jnp.zeros_like(change))
         return jnp.where(is_idle, balanced, change)
 
-    def balance_off_kinks(self, change: Theta) -> Theta:
-        """The same, but for the columns with an L1 penalty, whose optimum has a zero median."""
-        balanced, kinkless = self.balance(change), self.penalty.active(jnp.zeros_like(change))
-        return balanced if kinkless is None else jnp.where(kinkless, balanced, change)
-
     def best_shift(self, theta: Theta) -> Theta:
         """Of the coefficients that differ by a shift, those of least penalty, however weak."""
         shifted = self.loss.balance(theta, self.penalty.location)
