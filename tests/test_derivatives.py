@@ -194,6 +194,52 @@ def test_few_shot_episodes_with_duplicated_rows(d, l1):
     assert np.abs(gradient[:, :10]).max() > 1e-4
 
 
+def few_rows_of_large_columns(rng):
+    table = rng.normal(size=(130, 80)) * 10 ** rng.uniform(-1, 4, 80)
+    return table, rng.integers(0, 5, 130), np.zeros((130, 5)), dict(l2=1e-3)
+
+
+def a_class_with_no_rows(rng):
+    table, labels = synthetic(400, 6, 5, rng.integers(100))
+    labels[:300] %= 4
+    table = (table + 3) * np.logspace(-1, 3, 6)
+    return table, labels, np.zeros((400, 5)), dict(l2=1e-5, penalize_bias=True)
+
+
+def a_class_masked_on_a_level(rng):
+    table, labels = synthetic(400, 6, 5, rng.integers(100))
+    table[:, 0] = (labels != 1) & (rng.random(400) < 0.3)
+    return table, labels, np.where(table[:, :1] * np.arange(5) == 1, -np.inf, 0), {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "draw", [few_rows_of_large_columns, a_class_with_no_rows, a_class_masked_on_a_level]
+)
+def test_a_softmax_that_hardly_curves_in_float32(draw):
+    rng = np.random.default_rng(0)
+    table, labels, offset, options = draw(rng)
+    n = len(labels) - 100
+
+    def fit(change, **more):
+        more |= dict(sample_weight=1 + change[:, 0], offset=offset[:n], n_classes=5)
+        return lgx.fit(table[:n] * (1 + change[:, 1:]), labels[:n], **options, **more).model
+
+    def held_out(change, **more):
+        return lgx.loss(fit(change, **more), table[n:], labels[n:], offset=offset[n:])
+
+    zero = np.zeros((n, 1 + table.shape[1]))
+    with jax.enable_x64(True):  # In float32 the objective does not place the class with no rows.
+        best = jax.tree.map(np.float32, fit(zero, solver=lgx.Newton()))
+    gradient = np.float64(jax.grad(held_out)(np.float32(zero), init=best, max_steps=0))
+    for columns in slice(1), slice(1, None):  # The rows' weights, and their entries.
+        way = replaced(zero, (..., columns), rng.normal(size=zero[:, columns].shape))
+        with jax.enable_x64(True):
+            up, down = (float(held_out(h * way, solver=lgx.Newton())) for h in (3e-4, -3e-4))
+        error = np.sum(gradient * way) - (up - down) / 6e-4
+        assert abs(error) < 3e-3 * np.linalg.norm(gradient[:, columns])
+
+
 def test_init_has_no_derivative_and_early_stopping_refuses_one():
     X, y = synthetic()
     start = lgx.LogisticRegression.zeros(5)

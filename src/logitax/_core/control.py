@@ -120,14 +120,22 @@ def scan(body: Callable[[T, Any], tuple[T, Any]], start: T, items: Any, *reads: 
     return lax.scan(varied, vary_along(start, axes), items)[1]
 
 
-def symmetric_solve(product: Callable[[T], T], rhs: T, solve: Callable[[T], T]) -> T:
-    """`solve(rhs)`, with the derivatives of inverting `product`.
+def symmetric_solve(
+    product: Callable[[T], T],
+    rhs: T,
+    solve: Callable[[T], T],
+    project: Callable[[T], T] | None = None,
+) -> T:
+    """`project(solve(rhs))`, with the derivatives of inverting `product`.
+
+    `project` is orthogonal, and takes out what `product` annuls. Reverse mode applies it first.
 
     Under `shard_map`, JAX takes all that they close over to vary as `rhs` does. The caller sees to
     that for its arrays, and `jit` keeps the constants in a user's own code out of sight.
     """
-    product, solve = jax.jit(product), jax.jit(solve)
-    return lax.custom_linear_solve(product, rhs, lambda _, b: solve(b), symmetric=True)
+    product, solve, project = jax.jit(product), jax.jit(solve), project or (lambda x: x)
+    solves = lambda _, b: project(solve(b)), lambda _, b: solve(project(b))
+    return lax.custom_linear_solve(product, rhs, *solves, symmetric=True)
 
 
 def keeping_its_rule(custom_jvp: Any) -> Any:

@@ -17,7 +17,15 @@ from .._core.devices import vary_like
 from .._core.kernels import totals
 from .._core.tolerances import tolerances
 from .._core.transforms import numpy_promotion
-from .._newton import Face, curvature_at, hessian_at, multiply
+from .._newton import (
+    Face,
+    curvature_at,
+    hessian_at,
+    is_ridge_softmax,
+    multiply,
+    multiply_contrasts,
+    solve_contrasts,
+)
 from .._objective import Objective, Problem, Survey
 from .._penalties import Theta
 from .shift import free_columns, has_own_shift, pull_at, shift_against, without_shift
@@ -156,6 +164,8 @@ def _solve(
         return restrict(multiply(objective, point, curvature, restrict(vector)))
 
     def product(vector: Theta) -> Theta:
+        if by_contrasts:
+            return multiply_contrasts(objective, curvature, vector)
         if face is None:
             return times(vector)
         return face.product(face.jacobian(objective.penalty), times, vector)
@@ -164,6 +174,8 @@ def _solve(
         return tolerances(rhs.dtype).derivative_accuracy * hessian.least_share() * decrement
 
     def solve(vector: Theta) -> Theta:
+        if by_contrasts:
+            return solve_contrasts(hessian, survey, vector)
         size = totals(jnp.abs(vector))[0]  # Squares of a tiny cotangent would underflow.
         divisor = jnp.where(size > 0, size, 1)
         if fixed_face is not None:
@@ -177,11 +189,11 @@ def _solve(
         axis_name = objective.design.axis_name
         return vector if axis_name is None else lax.pmean(vector, axis_name)
 
-    faces = face, optimum.face
-    operands = objective, theta, curvature, hessian, active, faces, agree(restrict(rhs))
-    objective, point, curvature, hessian, active, faces, rhs = vary_like(operands, operands)
-    face, fixed_face = faces
-    solution = symmetric_solve(product, rhs, solve)
+    by_contrasts, rest = is_ridge_softmax(objective), (face, optimum.face, optimum.survey)
+    operands = objective, theta, curvature, hessian, active, rest, agree(restrict(rhs))
+    objective, point, curvature, hessian, active, rest, rhs = vary_like(operands, operands)
+    face, fixed_face, survey = rest
+    solution = symmetric_solve(product, rhs, solve, objective.balance if by_contrasts else None)
     return vary_like(agree(solution), theta)
 
 

@@ -94,7 +94,7 @@ class Softmax(LogLoss):
         return -(self.targets(y) * jnp.where(log_p < _MASKED / 2, 0, log_p)).sum(0)
 
     def residual(self, z: Logits, y: Labels) -> Logits:
-        return self.probabilities(z) - self.targets(y)
+        return _residual(self._competing(z), self.targets(y))
 
     def terms(self, z: Logits, y: Labels) -> Terms:
         # A nearly certain class is kept apart, so that nothing cancels. It is not found by
@@ -170,6 +170,28 @@ class Softmax(LogLoss):
         if self.present is None:
             return z
         return jnp.where(self.present.reshape(-1, *[1] * (z.ndim - 1)), z, otherwise)
+
+
+@jax.custom_jvp
+def _residual(z: Logits, targets: PerPair) -> Logits:
+    """It sums to zero. The label's may be all rounding, so it is found from the others'."""
+    residual, is_label = _softmax(z) - targets, targets > 0.5
+    return jnp.where(is_label, -sum_over(jnp.where(is_label, 0, residual), 0), residual)
+
+
+@_residual.defjvp
+def _residual_change(primals: tuple, tangents: tuple) -> tuple[Logits, Logits]:
+    """Its derivative, in a form whose transpose takes the fewest kernels."""
+    (z, targets), (dz, of_targets) = primals, tangents
+    p, is_label = _softmax(z), targets > 0.5
+    dz = jnp.where(is_label, 0, dz - jnp.where(is_label, dz, 0).sum(0))
+    return _residual(z, targets), p * (dz - (p * dz).sum(0)) - of_targets
+
+
+def _softmax(z: Logits) -> Logits:
+    """In one kernel fewer than JAX's."""
+    odds = jnp.exp(z - jax.lax.stop_gradient(z).max(0))
+    return odds / sum_over(odds, 0)
 
 
 def log_odds(z: Logits) -> Logits:

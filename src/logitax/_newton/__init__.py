@@ -4,6 +4,7 @@ CONVERGED needs two facts: a bound on the gap to the infimum, and that the infim
 docs/mathematics.md derives each test.
 """
 
+from .contrasts import is_ridge_softmax, multiply_contrasts, solve_contrasts
 from .examine import Examination, examine
 from .face import Face
 from .gap import exact_penalty_bound, most_rise, penalty_bound, rounding_gap

@@ -171,6 +171,13 @@ class Hessian(NamedTuple):
 
         The residual is that of all coefficients.
         """
+        is_long = self.matrix is None and self.objective.penalty.is_smooth
+        return conjugate_gradients(
+            self.times_damped, self.inverse(active), rhs, tolerance, enabled, is_long
+        )
+
+    def inverse(self, active: Mask) -> Callable[[Theta], Theta]:
+        """Roughly, on the `active` coefficients: the best preconditioner at hand."""
 
         def restrict(vector: Array) -> Array:
             return vector if active is None else jnp.where(active, vector, 0)
@@ -178,14 +185,7 @@ class Hessian(NamedTuple):
         inverse, guide = self.preconditioner.solve, self.matrix
         if (guide := self.by_class if guide is None else guide) is not None:
             inverse = damped_inverse(guide, restrict(self.diagonal))
-
-        def precondition(residual: Theta) -> Theta:
-            return restrict(inverse(restrict(residual)))
-
-        is_long = self.matrix is None and self.objective.penalty.is_smooth
-        return conjugate_gradients(
-            self.times_damped, precondition, rhs, tolerance, enabled, is_long
-        )
+        return lambda residual: restrict(inverse(restrict(residual)))
 
     def shift_free(self, gradient: Theta, theta: Theta) -> Theta:
         """The model's `gradient` at `theta`, less the rounding along a shift of all classes.

@@ -11,7 +11,7 @@ from .._core.kernels import combine, project, totals
 from .._objective import Objective, Point, Survey
 from .._penalties import Theta
 
-_LEAST_CURVATURE = 1e-32  # Of a column's mean square. One over it is still finite in float32.
+LEAST_CURVATURE = 1e-32  # Of a column's mean square. One over it is still finite in float32.
 
 
 class Preconditioner(NamedTuple):
@@ -49,7 +49,7 @@ def from_moments(
     center = jnp.where(objective.has_free_bias & ~objective.is_free_bias, means, 0)
     # The difference is no more accurate than some roundings of its terms.
     spread = jnp.maximum(squares - center * center, 16 * jnp.finfo(means.dtype).eps * squares)
-    data = jnp.maximum(variance[..., None] * spread, _LEAST_CURVATURE * survey.squares)
+    data = jnp.maximum(variance[..., None] * spread, LEAST_CURVATURE * survey.squares)
     diagonal = data + objective.penalty.stiffness(theta)
     return Preconditioner(center, data, diagonal, survey.correlation)
 
@@ -58,6 +58,6 @@ def assuming_even_curvature(objective: Objective, survey: Survey, point: Point) 
     """Needs no pass over X: takes the columns' spread to be the same wherever the curvature is."""
     means, squares = survey.means, survey.squares
     if point.moments is not None:
-        local = point.moments / jnp.maximum(point.variance, _LEAST_CURVATURE)[..., None]
+        local = point.moments / jnp.maximum(point.variance, LEAST_CURVATURE)[..., None]
         means, squares = local, squares - means * means + local * local
     return from_moments(objective, survey, point.theta, point.variance, means, squares)
