@@ -6,7 +6,15 @@ import pytest
 import reference
 import scipy.sparse
 from scipy.special import expit
-from support import assert_close, fit_quietly, gap_to_float64, heavy_tails, replaced, thorough
+from support import (
+    assert_close,
+    fit_quietly,
+    gap_to_float64,
+    gap_to_newton,
+    heavy_tails,
+    replaced,
+    thorough,
+)
 
 import logitax as lgx
 
@@ -179,8 +187,4 @@ def test_a_standardized_fit_is_not_proven_where_an_outliers_square_overflows(for
 def test_a_softmax_on_many_heavy_tailed_columns_converges(seed):
     table, labels = heavy_tails(seed)
     result = lgx.fit(table, labels, l2=1e-6, n_classes=10)
-    with jax.enable_x64(True):  # With the whole Hessian, which shares no solve with the default.
-        options = dict(init=jax.tree.map(np.float64, result.model), solver=lgx.Newton())
-        best = lgx.fit(np.float64(table), labels, l2=1e-6, n_classes=10, **options)
-    found, least = (reference.objective(f.model, table, labels, l2=1e-6) for f in (result, best))
-    assert found == pytest.approx(least, rel=1e-6)
+    assert abs(gap_to_newton(result, table, labels, 1e-6)) <= 1e-6

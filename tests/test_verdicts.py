@@ -15,6 +15,7 @@ from support import (
     clusters,
     fit_quietly,
     gap_to_float64,
+    gap_to_newton,
     replaced,
     synthetic,
     thorough,
@@ -164,11 +165,7 @@ def test_a_class_that_lies_apart_does_not_hide_the_others_gap():
     for seed, l2 in (26, 1e-7), (30, 1e-5), (38, 1e-5), (40, 1e-7):
         table, labels = clusters(seed)
         result = fit_quietly(table, labels, l2=l2, n_classes=8)
-        with jax.enable_x64(True):  # The whole Hessian shares no solve with the default.
-            options = dict(init=jax.tree.map(np.float64, result.model), solver=lgx.Newton())
-            best = fit_quietly(np.float64(table), labels, l2=l2, n_classes=8, **options)
-        found, least = (reference.objective(f.model, table, labels, l2=l2) for f in (result, best))
-        assert found / least - 1 <= min(result.optimality + 1e-7, 1e-4)
+        assert gap_to_newton(result, table, labels, l2) <= min(result.optimality + 1e-7, 1e-4)
 
 
 def cancelling_twins(n, seed):
