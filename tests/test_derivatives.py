@@ -194,6 +194,27 @@ def test_few_shot_episodes_with_duplicated_rows(d, l1):
     assert np.abs(gradient[:, :10]).max() > 1e-4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_column_that_hardly_curves_spoils_no_other_derivative(seed):
+    """A rare amount comes only with one label, but for one held-out row."""
+    table, labels = synthetic(400, 30, seed=seed)
+    table = np.float64(table).cumsum(1)
+    table[:, 0] = 0
+    table[[*np.flatnonzero(labels)[:5], np.flatnonzero(labels == 0)[-1]], 0] = 1e4
+
+    def held_out(weights, **more):
+        model = lgx.fit(table[:300], labels[:300], l2=1e-5, sample_weight=weights, **more).model
+        return lgx.loss(model, table[300:], labels[300:])
+
+    gradient = np.float64(jax.grad(held_out)(np.ones(300, np.float32)))
+    ordinary = table[:300, 0] == 0
+    for way in np.random.default_rng(0).normal(size=(3, 300)) * ordinary:
+        with jax.enable_x64(True):
+            up, down = (float(held_out(1 + h * way, solver=lgx.Newton())) for h in (1e-3, -1e-3))
+        assert abs(gradient @ way - (up - down) / 2e-3) < 2e-2 * np.linalg.norm(gradient[ordinary])
+
+
 def few_rows_of_large_columns(rng):
     table = rng.normal(size=(130, 80)) * 10 ** rng.uniform(-1, 4, 80)
     return table, rng.integers(0, 5, 130), np.zeros((130, 5)), dict(l2=1e-3)

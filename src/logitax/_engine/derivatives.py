@@ -14,17 +14,15 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.control import keeping_its_rule, symmetric_solve
 from .._core.devices import vary_like
-from .._core.kernels import totals
-from .._core.tolerances import tolerances
 from .._core.transforms import numpy_promotion
 from .._newton import (
     Face,
+    contrast_system,
     curvature_at,
     hessian_at,
     is_ridge_softmax,
     multiply,
     multiply_contrasts,
-    solve_contrasts,
 )
 from .._objective import Objective, Problem, Survey
 from .._penalties import Theta
@@ -170,18 +168,15 @@ def _solve(
             return times(vector)
         return face.product(face.jacobian(objective.penalty), times, vector)
 
-    def tolerance(decrement: Array) -> Array:
-        return tolerances(rhs.dtype).derivative_accuracy * hessian.least_share() * decrement
-
     def solve(vector: Theta) -> Theta:
         if by_contrasts:
-            return solve_contrasts(hessian, survey, vector)
-        size = totals(jnp.abs(vector))[0]  # Squares of a tiny cotangent would underflow.
-        divisor = jnp.where(size > 0, size, 1)
+            return contrast_system(hessian, survey).solve_for_a_derivative(vector)
+        strictness = 1 / hessian.least_share()
         if fixed_face is not None:
-            return size * fixed_face.solver(hessian)(vector / divisor, tolerance, True).x
-        unit = _balance(hessian.objective, vector) / divisor
-        return size * _balance(hessian.objective, hessian.solve(unit, active, tolerance).x)
+            return fixed_face.system(hessian).solve_for_a_derivative(vector, strictness)
+        vector = _balance(hessian.objective, vector)
+        found = hessian.system(active).solve_for_a_derivative(vector, strictness)
+        return _balance(hessian.objective, found)
 
     def agree(vector: Theta) -> Theta:
         # Changes nothing going forward. Transposed, it gives all devices the same system to

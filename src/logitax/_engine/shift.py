@@ -18,7 +18,7 @@ from .._core.devices import vary_like
 from .._core.tolerances import tolerances
 from .._designs import Frame
 from .._likelihoods import Likelihood
-from .._newton import Face, conjugate_gradients
+from .._newton import Face, System
 from .._objective import Objective
 from .._penalties import Penalty, PriorTerm, Scalar, SmoothTerm, Term, Theta
 
@@ -136,15 +136,8 @@ def shift_against(objective: Objective, theta: Theta, force: Theta, free: Column
 
     def solve(rhs: Array) -> Array:
         unit = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0)
-        size = jnp.abs(unit * rhs).max()  # Squares of a tiny cotangent would underflow.
-        found = conjugate_gradients(
-            lambda x: unit * product(unit * x),
-            lambda residual: residual,
-            unit * rhs / jnp.where(size > 0, size, 1),
-            lambda decrement: tolerances(theta.dtype).derivative_accuracy * decrement,
-            True,
-        )
-        return size * unit * found.x
+        system = System(lambda x: unit * product(unit * x), lambda residual: residual)
+        return unit * system.solve_for_a_derivative(unit * rhs)
 
     shift = symmetric_solve(product, -summed(force), solve)
     return frame.from_user(_in_each_class(loss, at, shift))

@@ -4,7 +4,7 @@ CONVERGED needs two facts: a bound on the gap to the infimum, and that the infim
 docs/mathematics.md derives each test.
 """
 
-from .contrasts import is_ridge_softmax, multiply_contrasts, solve_contrasts
+from .contrasts import contrast_system, is_ridge_softmax, multiply_contrasts
 from .examine import Examination, examine
 from .face import Face
 from .gap import exact_penalty_bound, most_rise, penalty_bound, rounding_gap
@@ -16,7 +16,7 @@ from .hessian import (
     multiply,
     multiply_loss,
 )
-from .linear import conjugate_gradients
+from .linear import System
 from .own_objective import decide_existence
 from .preconditioner import assuming_even_curvature
 from .saddle import is_local_minimum

@@ -10,12 +10,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._core.kernels import in_turn, pair, sum_over, totals
-from .._core.tolerances import tolerances
+from .._core.kernels import in_turn, pair, sum_over
 from .._objective import Objective, Survey
 from .._penalties import Theta
 from .hessian import Hessian, multiply_loss
-from .linear import conjugate_gradients
+from .linear import System
 from .preconditioner import LEAST_CURVATURE
 
 
@@ -30,12 +29,12 @@ def multiply_contrasts(objective: Objective, curvature: Any, vector: Theta) -> T
     return multiply_loss(objective, curvature, vector) + of_ridge
 
 
-def solve_contrasts(hessian: Hessian, survey: Survey, rhs: Theta) -> Theta:
-    """The inverse of `multiply_contrasts`, up to a shift, as accurately as a derivative needs."""
-    objective, limits = hessian.objective, tolerances(rhs.dtype)
+def contrast_system(hessian: Hessian, survey: Survey) -> System:
+    """It inverts `multiply_contrasts`, up to a shift."""
+    objective = hessian.objective
     curvature = objective.loss.without_absent(hessian.diagonal)
     is_curved = curvature > 2 * LEAST_CURVATURE * survey.squares  # Not so where a mask hides it.
-    total = jnp.maximum(sum_over(curvature, 0), jnp.finfo(rhs.dtype).tiny)
+    total = jnp.maximum(sum_over(curvature, 0), jnp.finfo(curvature.dtype).tiny)
     # The classes' shares of each column's curvature, and their damping, in one kernel.
     share_and_floor = jnp.where(is_curved, curvature, 0) / pair(total[None], 1 / hessian.damping)
     inverse = hessian.inverse(None)
@@ -49,11 +48,4 @@ def solve_contrasts(hessian: Hessian, survey: Survey, rhs: Theta) -> Theta:
         step = inverse(jnp.where(share > 0, residual - share * sum_over(residual, 0), 0))
         return jnp.where(share > 0, step - sum_over(share * step, 0), 0)
 
-    # A class's part of the decrement goes as its share in forward mode, and inversely in reverse.
-    # So the solve is stricter by the mean of one over the shares.
-    share = len(rhs) * share_and_floor[0]
-    unevenness = 1 / jnp.where(share > 0, jnp.maximum(share, limits.eps**2), 1)
-    size, strictness = totals(jnp.abs(rhs), unevenness / (rhs.size * limits.derivative_accuracy))
-    unit = rhs / jnp.where(size > 0, size, 1)  # Squares of a tiny cotangent would underflow.
-    found = conjugate_gradients(times, precondition, unit, lambda d: d / strictness, True, True)
-    return size * found.x
+    return System(times, precondition, is_long=True)

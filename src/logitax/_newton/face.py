@@ -19,7 +19,7 @@ from .._core.devices import vary_like
 from .._core.kernels import contract
 from .._penalties import Penalty, Theta
 from .hessian import Hessian
-from .linear import Solution, conjugate_gradients, damped_inverse
+from .linear import System, damped_inverse
 from .preconditioner import Preconditioner
 
 # A solve leaves out a coefficient whose diagonal is zero. A saturated one's must not underflow.
@@ -58,13 +58,10 @@ class Face(NamedTuple):
         force = root * hessian(root * jnp.where(on_face, along, x)) + (x - along)
         return jnp.where(on_face, jacobian(force), force)
 
-    def solver(
+    def system(
         self, hessian: Hessian, on_face: Bool[Array, ""] | bool = True, damping: Array | float = 0.0
-    ) -> Callable[..., Solution]:
-        """A function of `(rhs, tolerance, enabled)` that inverts `product`.
-
-        `damping` times its diagonal is added to the Hessian.
-        """
+    ) -> System:
+        """That of `product`, with `damping` times its diagonal added to the Hessian."""
         rounded, shape = self.jacobian(hessian.objective.penalty), self.v.shape
         floor = (hessian.damping + damping) * hessian.diagonal
 
@@ -110,7 +107,7 @@ class Face(NamedTuple):
                 on_face,
             )
 
-        return functools.partial(conjugate_gradients, multiply, precondition)
+        return System(multiply, precondition)
 
 
 def _signs(like: Theta) -> Theta:

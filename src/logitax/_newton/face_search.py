@@ -166,8 +166,8 @@ class _Search:
             is_unbounded = self.takes_any_steps & (decrement > _UNBOUNDED * point.size)
             return jnp.where(is_unbounded, jnp.inf, wanted)
 
-        solve = face.solver(hessian, s.on_face, jnp.where(s.on_face, 0, s.damping))
-        x, decrement, accurate, _ = solve(
+        system = face.system(hessian, s.on_face, jnp.where(s.on_face, 0, s.damping))
+        x, decrement, accurate, _ = system.solve(
             jnp.where(s.on_face, jacobian(rhs), rhs), tolerance, self.unfinished(s)
         )
         move = root * jnp.where(s.on_face, jacobian(x), x)

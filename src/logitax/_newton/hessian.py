@@ -15,7 +15,7 @@ from .._designs import Block
 from .._likelihoods import Likelihood
 from .._objective import Objective, Rows, Survey
 from .._penalties import Mask, Theta
-from .linear import Solution, conjugate_gradients, damped_inverse
+from .linear import System, damped_inverse
 from .preconditioner import Preconditioner, from_moments
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
@@ -164,17 +164,10 @@ class Hessian(NamedTuple):
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
         return loss.balance(floor * loss.balance(vector)) + self.shift_share * floor * vector
 
-    def solve(
-        self, rhs: Theta, active: Mask, tolerance: Callable[[Array], Array], enabled: Any = True
-    ) -> Solution:
-        """For the `active` coefficients, by conjugate gradients whose products go through X.
-
-        The residual is that of all coefficients.
-        """
+    def system(self, active: Mask) -> System:
+        """For the `active` coefficients. Its products go through X, and its residual is of all."""
         is_long = self.matrix is None and self.objective.penalty.is_smooth
-        return conjugate_gradients(
-            self.times_damped, self.inverse(active), rhs, tolerance, enabled, is_long
-        )
+        return System(self.times_damped, self.inverse(active), is_long)
 
     def inverse(self, active: Mask) -> Callable[[Theta], Theta]:
         """Roughly, on the `active` coefficients: the best preconditioner at hand."""

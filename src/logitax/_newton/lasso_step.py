@@ -121,11 +121,9 @@ def lasso_step(
         here, so_far = theta + step, 2 * totals(_decreases(hessian, point, step, gradient))[0]
         active, so_far = (here != 0) | (penalty.l1 == 0), jnp.maximum(so_far, 0)
         rhs = -penalty.least_subgradient(here, hessian.shift_free(gradient, here))
-        move, decrement, accurate, residual = hessian.solve(
-            rhs,
-            active if free is None else active & free,
-            lambda decrement: tolerance(decrement + so_far),
-            unfinished(state),
+        system = hessian.system(active if free is None else active & free)
+        move, decrement, accurate, residual = system.solve(
+            rhs, lambda decrement: tolerance(decrement + so_far), unfinished(state)
         )
         # The solve's products went through X. A matrix's would lose a long move's small effect.
         reach, change = distance_to_kink(here, move), rhs - residual - hessian.damp(move)

@@ -96,21 +96,53 @@ class _Descent(NamedTuple):
     turns: Float[Array, ""]  # It travels with the other floats.
 
 
-def conjugate_gradients(
-    multiply: Callable[[Array], Array],
-    precondition: Callable[[Array], Array],
-    rhs: Theta,
-    tolerance: Callable[[Array], Array],
-    enabled: Bool[Array, ""] | bool,
-    is_long: bool = False,
-) -> Solution:
-    """Iterate until the residual's size is at most `tolerance(decrement)`.
+class System(NamedTuple):
+    """A symmetric matrix as an operator, to be solved with by conjugate gradients.
 
-    That size is `r . precondition(r)`: what the decrement still lacks, if the preconditioner is
-    exact (Hestenes and Stiefel, 1952). Negative curvature ends the solve, inaccurately. A lane of
-    a `vmap` that is not `enabled` keeps no other waiting. A solve that `is_long` can afford a
-    first product with zero, so that `precondition` is compiled once.
+    Attributes:
+        precondition: the product with a rough inverse.
+        is_long: whether a solve can afford a first product with zero, so that `precondition` is
+            compiled once.
     """
+
+    multiply: Callable[[Array], Array]
+    precondition: Callable[[Array], Array]
+    is_long: bool = False
+
+    def solve(self, rhs: Theta, tolerance: Callable[[Array], Array], enabled: Any) -> Solution:
+        """Iterate until the residual's size is at most `tolerance(decrement)`.
+
+        That size is `r . precondition(r)`: what the decrement still lacks, if the preconditioner is
+        exact (Hestenes and Stiefel, 1952). Negative curvature ends the solve, inaccurately. A lane
+        of a `vmap` that is not `enabled` keeps no other waiting.
+        """
+
+        def measure(x: Theta, decrement: Array, residual: Theta, error: Theta) -> tuple:
+            return totals(residual * error)[0], tolerance(decrement)
+
+        return _conjugate_gradients(self, rhs, measure, enabled)
+
+    def solve_for_a_derivative(self, rhs: Theta, strictness: Any = 1) -> Theta:
+        """No later step corrects it, so the residual and the error must each be small too.
+
+        Their product is not enough. A coefficient that hardly curves can make up all of the
+        decrement in reverse mode, and none of it in forward mode.
+        """
+        limits, (scale,) = tolerances(rhs.dtype), totals(jnp.abs(rhs))
+        unit = rhs / jnp.where(scale > 0, scale, 1)  # Squares of a tiny cotangent would underflow.
+
+        def measure(x: Theta, decrement: Array, residual: Theta, error: Theta) -> tuple:
+            of_solved = jnp.where(error == 0, 0, residual)
+            size, *norms = totals(residual * error, *map(jnp.abs, (of_solved, error, x)))
+            rough = jnp.maximum(norms[0], norms[1] / norms[2])  # Each is relative.
+            wanted = jnp.maximum(size / rough / rough, limits.eps**2 * decrement)
+            return size, limits.derivative_accuracy / strictness * jnp.fmin(wanted, decrement)
+
+        return scale * _conjugate_gradients(self, unit, measure, True).x
+
+
+def _conjugate_gradients(system: System, rhs: Theta, measure: Callable, enabled: Any) -> Solution:
+    """`measure` gives the residual's size, and the size that would end the solve."""
     # Exact arithmetic needs one iteration for each unknown. Far past that, rounding has won.
     most = min(16 * rhs.size, _MOST_ITERATIONS)
 
@@ -118,26 +150,26 @@ def conjugate_gradients(
         return enabled & (s.size > s.wanted) & (s.turns < most)
 
     def iterate(s: _Descent) -> _Descent:
-        product = multiply(s.direction)
+        product = system.multiply(s.direction)
         (curved,) = totals(s.direction * product)
         length = jnp.where(curved > 0, s.size / curved, 0)
         residual, decrement = s.residual - length * product, s.decrement + length * s.size
-        corrected = precondition(residual)
-        (size,) = totals(residual * corrected)
+        x, corrected = s.x + length * s.direction, system.precondition(residual)
+        size, wanted = measure(x, decrement, residual, corrected)
         return _Descent(
-            s.x + length * s.direction,
+            x,
             residual,
             corrected + size / s.size * s.direction,
             decrement,
             jnp.where((curved > 0) | (s.turns < 0), size, jnp.nan),
-            jnp.where(s.turns < 0, 0, tolerance(decrement)),
+            jnp.where(s.turns < 0, 0, wanted),
             s.turns + 1,
         )
 
     zeros, zero = jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype)
     start = _Descent(zeros, rhs, zeros, zero, zero + 1, zero, zero - 1)
-    if not is_long:
-        first = precondition(rhs)
+    if not system.is_long:
+        first = system.precondition(rhs)
         start = start._replace(direction=first, size=totals(rhs * first)[0], turns=zero)
     end = while_loop(unfinished, iterate, start, enabled)
     # A size far below zero is the preconditioner's rounding, and says nothing of the residual.

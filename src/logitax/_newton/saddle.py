@@ -10,7 +10,7 @@ from .._objective import Objective, Survey
 from .._penalties import Theta
 from .face import Face
 from .hessian import hessian_at
-from .linear import conjugate_gradients
+from .linear import System
 
 _UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 
@@ -36,10 +36,9 @@ def is_local_minimum(
         def times(vector: Theta) -> Theta:
             return face.product(jacobian, hessian.times, vector)
 
-    return conjugate_gradients(
+    system = System(
         lambda x: unit * times(unit * x) + tolerances(theta.dtype).downward_curvature * x,
         lambda residual: residual,
-        fixed_noise(theta.shape, theta.dtype),
-        lambda decrement: jnp.full_like(decrement, _UNMET),
-        enabled,
-    ).accurate
+    )
+    noise = fixed_noise(theta.shape, theta.dtype)
+    return system.solve(noise, lambda d: jnp.full_like(d, _UNMET), enabled).accurate

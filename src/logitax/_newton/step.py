@@ -156,7 +156,7 @@ def step_by_products(
         gain = jnp.fmin(violation * violation / penalty.l2, violation / penalty.l1 * point.size)
         (allowance,) = totals(jnp.where(is_unknown, jnp.inf, jnp.where(violation > 0, gain, 0)))
     else:
-        solution = hessian.solve(-point.gradient, free, tolerance, enabled)
+        solution = hessian.system(free).solve(-point.gradient, tolerance, enabled)
     is_strict = (solution.decrement < strict * point.size) | (searching is not None and searching)
     found = solution.x, solution.decrement, solution.accurate & is_strict
     step = Step(*found, False, allowance, removable, kinked, hessian, swamping.is_suspect)

@@ -121,7 +121,7 @@ def _by_solves(fitted: Fitted, key: Array, count: int) -> tuple[Pair, Basis]:
 
     def solve(rhs: Theta) -> Theta:
         size = jnp.abs(rhs).sum() + 1e-30
-        found = hessian.solve(rhs / size, None, lambda d: _ACCURACY * d, fitted.valid)
+        found = hessian.system(None).solve(rhs / size, lambda d: _ACCURACY * d, fitted.valid)
         return jnp.where(found.accurate, size * found.x, jnp.nan)
 
     def times(vector: Theta) -> Theta:
