@@ -102,6 +102,18 @@ def clusters(seed):
     return np.float32((centres[labels] + noise / 2) * 10 ** rng.uniform(-1, 4, 39)), labels
 
 
+def rare_amounts(seed, n=400, k=4):
+    """Eight ever rarer amounts, each zero on the others' rows, and eight unscaled columns."""
+    rng = np.random.default_rng(seed)
+    shares = np.arange(1, 10) ** -1.5
+    levels = np.eye(9)[rng.choice(9, n, p=shares / shares.sum())][:, :8]
+    numbers = rng.normal(size=(n, 8))
+    logits = np.c_[4 * levels, numbers] @ rng.normal(0, 0.4, (16, k))
+    amounts = levels * rng.lognormal(9, 1, (n, 8))
+    table = np.c_[amounts, (numbers + rng.normal(0, 3, 8)) * 10 ** rng.uniform(-1, 4, 8)]
+    return np.float32(table), (logits + rng.gumbel(size=(n, k))).argmax(1)
+
+
 def replaced(array, where, value):
     array = np.array(array, float)
     array[where] = value

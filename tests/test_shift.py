@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, fit_quietly, synthetic, thorough
+from support import assert_close, fit_quietly, rare_amounts, synthetic, thorough
 
 import logitax as lgx
 
@@ -115,3 +115,49 @@ def test_a_mean_pulls_it_against_a_group_lasso(float64):
         jax.jvp(lambda s, X=X: shifts(s, X), (1.0,), (1.0,)) for X in (table, np.float64(table))
     )
     assert_close(found, exact, 1e-2)
+
+
+def smoothness(strength):
+    differences = np.diff(np.eye(16), axis=0)
+    return lgx.Quadratic(strength * differences.T @ differences)
+
+
+@pytest.mark.slow
+def test_a_singular_penalty_lets_no_drift_pass_for_separation():
+    for seed in range(12):
+        result = fit_quietly(*rare_amounts(seed), penalty=smoothness(0.01), n_classes=4)
+        assert result.status != lgx.Status.SEPARATED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("absent", [0, 3])
+def test_a_class_without_rows_is_not_dragged_along(absent):
+    for seed in range(3):
+        table, labels = rare_amounts(seed, k=3)
+        labels += labels >= absent
+        result = fit_quietly(table, labels, penalty=smoothness(0.01), n_classes=4)
+        assert not result.model.weights[absent].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [dict(penalty=lgx.Prior(0.04)), dict(l2=np.outer([1, 1, 2, 2], np.full(16, 1e-4)))],
+    ids=["prior", "by_class"],
+)
+def test_a_long_one_spoils_no_derivative_in_float32(options):
+    def held_out(weights, table, labels, **more):
+        more |= dict(sample_weight=weights, n_classes=4, **options)
+        model = lgx.fit(table[:400], labels[:400], **more).model
+        return lgx.loss(model, table[400:], labels[400:])
+
+    for seed in range(4):
+        table, labels = rare_amounts(seed, 700)
+        gradient = np.float64(jax.grad(held_out)(np.ones(400, np.float32), table, labels))
+        for way in np.random.default_rng(seed).normal(size=(2, 400)):
+            with jax.enable_x64(True):
+                up, down = (
+                    float(held_out(1 + h * way, np.float64(table), labels, solver=lgx.Newton()))
+                    for h in (1e-3, -1e-3)
+                )
+            assert abs(gradient @ way - (up - down) / 2e-3) < 0.02 * np.linalg.norm(gradient)

@@ -17,6 +17,7 @@ from .._core.devices import vary_like
 from .._core.transforms import numpy_promotion
 from .._newton import (
     Face,
+    at_best_shift,
     contrast_system,
     curvature_at,
     hessian_at,
@@ -65,6 +66,8 @@ def _derivatives(
         objective = fixed.restated(problem, False)  # Slices of X transpose to a pass over X each.
         penalty, slope = objective.penalty, objective.loss_slope(theta)
         value = objective.mean_loss(theta) + penalty.value(theta)
+        if is_ridge_softmax(objective) and has_own_shift(objective):
+            return slope + at_best_shift(objective, theta, penalty.slope(theta)), value, None
         if face is None:
             return slope + penalty.slope(theta), value, None
         return slope + penalty.smooth_gradient(theta), value, face.split(penalty)[0]
@@ -99,7 +102,8 @@ def _shifted(
     """`theta_dot`, with the shift of all classes that keeps the penalty's slope along it zero."""
     problem, optimum = primals
     fixed = optimum.objective
-    free = free_columns(fixed, optimum.theta, optimum.face) & optimum.differentiable
+    free = free_columns(fixed, optimum.theta, optimum.face) | is_ridge_softmax(fixed)
+    free &= optimum.differentiable
     theta_dot = without_shift(fixed, theta_dot, free)
 
     def pull(problem: Problem, theta: Theta) -> Theta:
@@ -163,19 +167,21 @@ def _solve(
 
     def product(vector: Theta) -> Theta:
         if by_contrasts:
-            return multiply_contrasts(objective, curvature, vector)
+            return multiply_contrasts(objective, point, curvature, vector)
         if face is None:
             return times(vector)
         return face.product(face.jacobian(objective.penalty), times, vector)
 
     def solve(vector: Theta) -> Theta:
-        if by_contrasts:
-            return contrast_system(hessian, survey).solve_for_a_derivative(vector)
         strictness = 1 / hessian.least_share()
+        if by_contrasts:
+            return contrast_system(hessian, survey).solve_for_a_derivative(vector, strictness)
+        # A long shift of all classes would round away whatever more a full solve could find.
+        in_full = not objective.loss.by_class or objective.penalty.is_elastic_net
         if fixed_face is not None:
-            return fixed_face.system(hessian).solve_for_a_derivative(vector, strictness)
+            return fixed_face.system(hessian).solve_for_a_derivative(vector, strictness, in_full)
         vector = _balance(hessian.objective, vector)
-        found = hessian.system(active).solve_for_a_derivative(vector, strictness)
+        found = hessian.system(active).solve_for_a_derivative(vector, strictness, in_full)
         return _balance(hessian.objective, found)
 
     def agree(vector: Theta) -> Theta:
@@ -188,8 +194,8 @@ def _solve(
     operands = objective, theta, curvature, hessian, active, rest, agree(restrict(rhs))
     objective, point, curvature, hessian, active, rest, rhs = vary_like(operands, operands)
     face, fixed_face, survey = rest
-    solution = symmetric_solve(product, rhs, solve, objective.balance if by_contrasts else None)
-    return vary_like(agree(solution), theta)
+    project = objective.loss.balance if by_contrasts else None
+    return vary_like(agree(symmetric_solve(product, rhs, solve, project)), theta)
 
 
 @keeping_its_rule

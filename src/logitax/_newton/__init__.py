@@ -4,7 +4,7 @@ CONVERGED needs two facts: a bound on the gap to the infimum, and that the infim
 docs/mathematics.md derives each test.
 """
 
-from .contrasts import contrast_system, is_ridge_softmax, multiply_contrasts
+from .contrasts import at_best_shift, contrast_system, is_ridge_softmax, multiply_contrasts
 from .examine import Examination, examine
 from .face import Face
 from .gap import exact_penalty_bound, most_rise, penalty_bound, rounding_gap

@@ -111,18 +111,24 @@ class _Model(NamedTuple):
     damping: Any = None
 
 
-def first_basis(objective: Objective, theta: Theta) -> Basis:
+def first_basis(objective: Objective, theta: Theta, for_a_search: bool = False) -> Basis:
     """The coordinates, but that a softmax's last class gives its place to the shift of all."""
     basis = identity(theta.size).reshape(-1, *theta.shape)
-    if theta.ndim == 2:
-        is_last = np.arange(theta.size) >= theta.size - theta.shape[1]
-        basis = basis | (is_last[:, None, None] & basis.any(1, keepdims=True))
-    basis = jnp.asarray(basis.astype(theta.dtype))
-    if not _weighs_shifts(objective):
-        return basis
-    # Scaled up, a shift that nothing sees would pass for a direction by its rounding alone.
-    is_penalised = (objective.penalty.stiffness(theta) != 0).any(0)
-    return basis.at[-theta.shape[1] :].multiply(is_penalised)
+    if theta.ndim == 1:
+        return jnp.asarray(basis.astype(theta.dtype))
+    (k, p), penalty = theta.shape, objective.penalty
+    shifted: Any = np.ones(k, bool)
+    if penalty.smooth:  # Dragged along, an absent class would stay where such a term is flat.
+        shifted = objective.loss.without_absent(shifted.astype(np.int32)) > 0
+    is_last = (shifted & (shifted[::-1].cumsum()[::-1] == 1)).repeat(p)[:, None, None]
+    basis = basis | (is_last & shifted[:, None] & basis.any(1, keepdims=True))
+    if for_a_search and penalty.smooth and all(term.is_shared for term in penalty.smooth):
+        # A flat direction stays so without its shift, which would only drift and blur the rest.
+        basis = basis & ~is_last
+    elif _weighs_shifts(objective):
+        # Scaled up, a shift that nothing sees would pass for a direction by its rounding alone.
+        basis = basis & (~is_last | (penalty.stiffness(theta) != 0).any(0))
+    return jnp.asarray(basis.astype(theta.dtype))
 
 
 def _weighs_shifts(objective: Objective) -> bool:

@@ -19,14 +19,25 @@ from .preconditioner import LEAST_CURVATURE
 
 
 def is_ridge_softmax(objective: Objective) -> bool:
-    loss, penalty = objective.loss, objective.penalty
-    return bool(loss.by_class) and loss.is_log_loss and penalty.is_elastic_net and penalty.is_smooth
+    """In a wide sense: its best shift is a mean, with the penalty's stiffness as the weight."""
+    loss, terms = objective.loss, objective.penalty.smooth
+    is_ridge = all(t.is_shared for t in terms) or all(t.is_quadratic and not t.links for t in terms)
+    # The solve leaves out an absent class. Beside a prior there is none.
+    is_ridge &= objective.penalty.reaches_bias or all(term.is_centred for term in terms)
+    return bool(loss.by_class) and loss.is_log_loss and objective.penalty.is_smooth and is_ridge
 
 
-def multiply_contrasts(objective: Objective, curvature: Any, vector: Theta) -> Theta:
-    """The Hessian times `vector` balanced. The loss sees no shift, so is spared its rounding."""
-    of_ridge = objective.penalty.l2 * objective.loss.balance(vector)
-    return multiply_loss(objective, curvature, vector) + of_ridge
+def at_best_shift(objective: Objective, theta: Theta, slope: Theta) -> Theta:
+    """What is left of a ridge's `slope` after the shift of all classes that it asks for."""
+    return objective.loss.shift_free(slope, objective.penalty.stiffness(theta))
+
+
+def multiply_contrasts(objective: Objective, theta: Theta, curvature: Any, vector: Theta) -> Theta:
+    """The Hessian times `vector` at its best shift. The loss is spared that shift's rounding."""
+    penalty, of_loss = objective.penalty, multiply_loss(objective, curvature, vector)
+    if penalty.is_elastic_net:  # The same, in fewer kernels.
+        return of_loss + penalty.l2 * objective.loss.balance(vector)
+    return of_loss + at_best_shift(objective, theta, penalty.curve(theta, vector))
 
 
 def contrast_system(hessian: Hessian, survey: Survey) -> System:
@@ -41,7 +52,8 @@ def contrast_system(hessian: Hessian, survey: Survey) -> System:
 
     def times(vector: Theta) -> Theta:
         _, floor = in_turn(share_and_floor, vector)
-        return multiply_contrasts(objective, hessian.curvature, vector) + floor * vector
+        product = multiply_contrasts(objective, hessian.theta, hessian.curvature, vector)
+        return product + floor * vector
 
     def precondition(residual: Theta) -> Theta:
         share, _ = in_turn(share_and_floor, residual)

@@ -145,7 +145,8 @@ class Hessian(NamedTuple):
         linking = [t.stiffness(self.theta) for t in self.objective.penalty.smooth if t.links]
         if not linking:
             return 1.0
-        whole = self.preconditioner.diagonal
+        loss, whole = self.objective.loss, self.preconditioner.diagonal
+        whole = loss.without_absent(whole) if loss.by_class else whole
         shares = jnp.where(whole > 0, 1 - sum(linking) / whole, 1)
         return jnp.maximum(shares.min(), tolerances(whole.dtype).eps)
 

@@ -122,8 +122,10 @@ class System(NamedTuple):
 
         return _conjugate_gradients(self, rhs, measure, enabled)
 
-    def solve_for_a_derivative(self, rhs: Theta, strictness: Any = 1) -> Theta:
-        """No later step corrects it, so the residual and the error must each be small too.
+    def solve_for_a_derivative(
+        self, rhs: Theta, strictness: Any = 1, in_full: bool = True
+    ) -> Theta:
+        """No later step corrects it, so `in_full` the residual and the error must each be small.
 
         Their product is not enough. A coefficient that hardly curves can make up all of the
         decrement in reverse mode, and none of it in forward mode.
@@ -136,7 +138,8 @@ class System(NamedTuple):
             size, *norms = totals(residual * error, *map(jnp.abs, (of_solved, error, x)))
             rough = jnp.maximum(norms[0], norms[1] / norms[2])  # Each is relative.
             wanted = jnp.maximum(size / rough / rough, limits.eps**2 * decrement)
-            return size, limits.derivative_accuracy / strictness * jnp.fmin(wanted, decrement)
+            wanted = jnp.fmin(wanted, decrement) if in_full else decrement
+            return size, limits.derivative_accuracy / strictness * wanted
 
         return scale * _conjugate_gradients(self, unit, measure, True).x
 

@@ -94,7 +94,7 @@ def step_by_matrix(
     assert basis is not None
     if free is not None:  # The search moves only the unpenalised coefficients.
         basis = jnp.where(
-            searching & (inquiry.searches == 0), first_basis(objective, theta) * free, basis
+            searching & (inquiry.searches == 0), first_basis(objective, theta, True) * free, basis
         )
     step = step_in_basis(objective, survey, point, basis, inquiry.damping, sampled)
     jitter = jnp.maximum(

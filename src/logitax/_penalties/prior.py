@@ -129,6 +129,10 @@ class PriorTerm(SmoothTerm):
         return self.basis is None
 
     @property
+    def is_shared(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.basis is None or len(self.basis) == len(self.scale)
+
+    @property
     def is_posterior(self) -> Bool[Array, ""]:
         return jnp.bool_(False) if self.basis is None else (self.basis != 0).any()
 

@@ -25,6 +25,7 @@ class Quadratic(SmoothPenalty, Labelled):
     precision: Any
     mean: Any
     is_quadratic: ClassVar[bool] = True
+    _is_shared: ClassVar[bool] = True
 
     def __init__(self, precision: Any, mean: Any = None):
         self.precision = as_parameter(precision, "precision")
@@ -34,6 +35,10 @@ class Quadratic(SmoothPenalty, Labelled):
     @property
     def is_diagonal(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return jnp.ndim(self.precision) < 2
+
+    @property
+    def _is_centred(self) -> bool:
+        return self.mean is None
 
     def value(self, weights: Weights) -> Float[Array, ""]:
         d, shape = weights.shape[-1], jnp.shape(self.precision)

@@ -32,12 +32,16 @@ class SmoothTerm(Module):
     Attributes:
         is_quadratic: whether its Hessian is the same everywhere.
         is_diagonal: whether that Hessian is diagonal in the user's coefficients.
+        is_shared: whether it is quadratic, and curves alike in each class of a softmax.
+        is_centred: whether it is known to be least at zero.
         reaches_bias: whether it is a prior on the whole model, weighed against the total loss.
     """
 
     is_convex: ClassVar[bool] = True
     is_quadratic: ClassVar[Any] = False
     is_diagonal: ClassVar[Any] = False
+    is_shared: ClassVar[Any] = False
+    is_centred: ClassVar[Any] = False
     reaches_bias: ClassVar[bool] = False
 
     @property
@@ -103,6 +107,14 @@ class Term(SmoothTerm):
     @property
     def is_diagonal(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return getattr(self.penalty, "is_diagonal", False)
+
+    @property
+    def is_shared(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return getattr(self.penalty, "_is_shared", False)
+
+    @property
+    def is_centred(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return getattr(self.penalty, "_is_centred", False)
 
     @property
     def is_proximal(self) -> bool:
