@@ -119,7 +119,7 @@ def first_basis(objective: Objective, theta: Theta, for_a_search: bool = False) 
     (k, p), penalty = theta.shape, objective.penalty
     shifted: Any = np.ones(k, bool)
     if penalty.smooth:  # Dragged along, an absent class would stay where such a term is flat.
-        shifted = objective.loss.without_absent(shifted.astype(np.int32)) > 0
+        shifted = objective.loss.without_absent(jnp.ones(k, theta.dtype)) > 0
     is_last = (shifted & (shifted[::-1].cumsum()[::-1] == 1)).repeat(p)[:, None, None]
     basis = basis | (is_last & shifted[:, None] & basis.any(1, keepdims=True))
     if for_a_search and penalty.smooth and all(term.is_shared for term in penalty.smooth):
