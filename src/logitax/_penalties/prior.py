@@ -197,8 +197,8 @@ class PriorTerm(SmoothTerm):
         change = add_to_last(change, (change * self._fixed_shift).sum(-1))
         if self.basis is None:
             return change
-        is_shared = len(self.basis) < change.size
-        return contract("ap,...p->...a", self._fixed_basis, change if is_shared else change.ravel())
+        change = change if self.is_shared else change.ravel()
+        return contract("ap,...p->...a", self._fixed_basis, change)
 
     def _on_the_columns(self, force: Theta) -> Theta:
         return (force + force[..., -1:] * self._fixed_shift) / self.scale
