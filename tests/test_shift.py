@@ -139,15 +139,21 @@ def test_a_class_without_rows_is_not_dragged_along(absent):
         assert not result.model.weights[absent].any()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [dict(penalty=lgx.Prior(0.04)), dict(l2=np.outer([1, 1, 2, 2], np.full(16, 1e-4)))],
-    ids=["prior", "by_class"],
+WEAK = dict(
+    prior=dict(penalty=lgx.Prior(0.04)),
+    by_class=dict(l2=np.outer([1, 1, 2, 2], np.full(16, 1e-4))),
+    groups=dict(penalty=lgx.GroupLasso(1e-5)),
+    bounds=dict(l2=1e-3, penalty=lgx.Bounds(0.0)),
+    mean=dict(penalty=lgx.Quadratic(1e-2 * (np.eye(16) + 1), 1e-5)),
 )
-def test_a_long_one_spoils_no_derivative_in_float32(options):
+
+
+@pytest.mark.parametrize(
+    "case", ["prior", "bounds", *map(thorough, ["by_class", "groups", "mean"])]
+)
+def test_a_long_one_spoils_no_derivative_in_float32(case):
     def held_out(weights, table, labels, **more):
-        more |= dict(sample_weight=weights, n_classes=4, **options)
+        more |= dict(sample_weight=weights, n_classes=4, **WEAK[case])
         model = lgx.fit(table[:400], labels[:400], **more).model
         return lgx.loss(model, table[400:], labels[400:])
 

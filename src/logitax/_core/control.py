@@ -124,7 +124,7 @@ def symmetric_solve(
     product: Callable[[T], T],
     rhs: T,
     solve: Callable[[T], T],
-    project: Callable[[T], T] | None = None,
+    project: Callable[[T], T] = lambda x: x,
 ) -> T:
     """`project(solve(rhs))`, with the derivatives of inverting `product`.
 
@@ -133,7 +133,7 @@ def symmetric_solve(
     Under `shard_map`, JAX takes all that they close over to vary as `rhs` does. The caller sees to
     that for its arrays, and `jit` keeps the constants in a user's own code out of sight.
     """
-    product, solve, project = jax.jit(product), jax.jit(solve), project or (lambda x: x)
+    product, solve = jax.jit(product), jax.jit(solve)
     solves = lambda _, b: project(solve(b)), lambda _, b: solve(project(b))
     return lax.custom_linear_solve(product, rhs, *solves, symmetric=True)
 

@@ -16,17 +16,18 @@ from .._core.control import keeping_its_rule, symmetric_solve
 from .._core.devices import vary_like
 from .._core.transforms import numpy_promotion
 from .._newton import (
+    AlongFace,
+    Contrasts,
+    ContrastsAndShift,
     Face,
-    at_best_shift,
-    contrast_system,
+    Unknowns,
+    balance,
     curvature_at,
     hessian_at,
-    is_ridge_softmax,
     multiply,
-    multiply_contrasts,
 )
 from .._objective import Objective, Problem, Survey
-from .._penalties import Theta
+from .._penalties import Mask, Theta
 from .shift import free_columns, has_own_shift, pull_at, shift_against, without_shift
 
 
@@ -62,38 +63,60 @@ def _derivatives(
     theta = jnp.where(usable, theta, 0)  # A failed lane's could overflow.
     face = optimum.face and optimum.face._replace(v=jnp.where(usable, v, 0))
 
-    def conditions(problem: Problem) -> tuple[Theta, Array, Theta | None]:
+    def conditions(problem: Problem, theta: Theta) -> tuple[Theta, Theta, Array]:
         objective = fixed.restated(problem, False)  # Slices of X transpose to a pass over X each.
-        penalty, slope = objective.penalty, objective.loss_slope(theta)
-        value = objective.mean_loss(theta) + penalty.value(theta)
-        if is_ridge_softmax(objective) and has_own_shift(objective):
-            return slope + at_best_shift(objective, theta, penalty.slope(theta)), value, None
-        if face is None:
-            return slope + penalty.slope(theta), value, None
-        return slope + penalty.smooth_gradient(theta), value, face.split(penalty)[0]
+        penalty = objective.penalty
+        pull = penalty.on_a_face().slope(theta) if is_explicit else penalty.smooth_gradient(theta)
+        return objective.loss_slope(theta), pull, objective.mean_loss(theta) + penalty.value(theta)
 
-    (slope, _, _), dots = eqx.filter_jvp(conditions, (problem,), (tangents[0],))
-    slope_dot, value_dot, prox_dot = (
-        jnp.zeros_like(like) if dot is None else dot
-        for dot, like in zip(dots, (theta, optimum.value, theta), strict=True)
-    )
-    objective, rhs = fixed.restated(problem), jnp.where(usable, -slope_dot, 0)
-    if face is None:
-        theta_dot, v_dot = _solve(objective, optimum, theta, None, rhs), None
-    else:
-        theta_dot, v_dot = _along_face(
-            objective, optimum, theta, face, rhs, jnp.where(usable, prox_dot, 0)
+    is_explicit, active = fixed.penalty.is_smooth_on_faces, fixed.penalty.active(optimum.theta)
+    across = prox_dot = None
+    if face is not None and optimum.face is not None:
+        _, prox_dot = eqx.filter_jvp(
+            lambda problem: face.split(fixed.restated(problem).penalty)[0], (problem,), tangents[:1]
         )
+        if is_explicit:  # A bound takes with it the coefficients that it holds.
+            active = optimum.face.active(fixed.penalty, optimum.theta)
+            across = None if prox_dot is None else jnp.where(usable & ~active, prox_dot, 0)
+
+    (*slopes, _), dots = eqx.filter_jvp(conditions, (problem, theta), (tangents[0], across))
+    of_loss, of_penalty, value_dot, prox_dot = (
+        jnp.zeros_like(like) if dot is None else jnp.where(usable, dot, 0)
+        for dot, like in zip((*dots, prox_dot), (theta, theta, optimum.value, theta), strict=True)
+    )
+    objective, slope = fixed.restated(problem), slopes[0] + slopes[1]
+    if is_explicit or face is None:
+        theta_dot = _of_active(objective, optimum, theta, active, -of_loss, -of_penalty)
+        v_dot = None if v is None else jnp.zeros_like(v)  # Only its face was used.
+    else:
+        rhs = -(of_loss + of_penalty)
+        theta_dot, v_dot = _along_face(objective, optimum, theta, face, rhs, prox_dot)
         # What the kinked part adds. Where it has no slope, the coefficients do not move.
         whole = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty))
         slope += jnp.nan_to_num(whole - objective.penalty.smooth_gradient(theta))
+    across = 0 if across is None else across
+    theta_dot += across
     if has_own_shift(fixed):
-        solved, theta_dot = theta_dot, _shifted(objective, primals, tangents[0], theta, theta_dot)
-        v_dot = None if v_dot is None else v_dot + (theta_dot - solved)
-    value_dot += (slope * theta_dot).sum()
+        theta_dot = _shifted(objective, primals, tangents[0], theta, theta_dot)
+    value_dot += (slope * (theta_dot - across)).sum()
     return outputs, jax.tree.map(
         lambda dot: jnp.where(usable, dot, 0), (theta_dot, value_dot, v_dot)
     )
+
+
+def _of_active(
+    objective: Objective, optimum: Optimum, theta: Theta, active: Mask, *forces: Theta
+) -> Theta:
+    """The derivative of the `active` coefficients. `_shifted` will add any shift that is free."""
+    fixed = optimum.objective
+    if not has_own_shift(fixed):
+        is_ridge = fixed.loss.by_class and fixed.is_standard and fixed.penalty.is_smooth
+        unknowns = (Contrasts if is_ridge else Unknowns)(active)
+        return _solve(unknowns, objective, optimum, theta, unknowns.forces(*forces))
+    follows = fixed.loss.without_absent(Unknowns(active).restrict(jnp.ones_like(optimum.theta))) > 0
+    parts = ContrastsAndShift(active, follows)
+    found = _solve(parts, objective, optimum, theta, parts.forces(*forces))
+    return parts.coefficients(found, ~free_columns(fixed, optimum.theta, optimum.face))
 
 
 def _shifted(
@@ -102,8 +125,7 @@ def _shifted(
     """`theta_dot`, with the shift of all classes that keeps the penalty's slope along it zero."""
     problem, optimum = primals
     fixed = optimum.objective
-    free = free_columns(fixed, optimum.theta, optimum.face) | is_ridge_softmax(fixed)
-    free &= optimum.differentiable
+    free = free_columns(fixed, optimum.theta, optimum.face) & optimum.differentiable
     theta_dot = without_shift(fixed, theta_dot, free)
 
     def pull(problem: Problem, theta: Theta) -> Theta:
@@ -128,74 +150,40 @@ def _along_face(
     along = jacobian(prox_dot / root)
     across = prox_dot - root * jacobian(along)
     force = rhs - times(across) + along / root + across / face.steps
-    x = _solve(objective, optimum, theta, face, jacobian(root * _balance(optimum.objective, force)))
-    theta_dot = across + _balance(optimum.objective, root * jacobian(x))
+    force = jacobian(root * balance(optimum.objective, force))
+    x = _solve(AlongFace(None, face, optimum.face), objective, optimum, theta, force)
+    theta_dot = across + balance(optimum.objective, root * jacobian(x))
     subgradient_dot = rhs - times(theta_dot)
     return theta_dot, theta_dot + face.steps * subgradient_dot
 
 
-def _balance(objective: Objective, change: Theta) -> Theta:
-    """`change` without any shift of all classes, in the columns whose optimum has a zero mean.
-
-    Those are the columns whose penalty has no kink. The Hessian is nearly singular along their
-    shift, and would magnify rounding.
-    """
-    balanced, kinkless = objective.balance(change), objective.penalty.active(jnp.zeros_like(change))
-    return balanced if kinkless is None else jnp.where(kinkless, balanced, change)
-
-
 def _solve(
-    objective: Objective, optimum: Optimum, theta: Theta, face: Face | None, rhs: Theta
-) -> Theta:
-    """Solve with the Hessian on the active set or the face, differentiably in all but `optimum`."""
-    fixed = lax.stop_gradient(theta)
-    active = optimum.objective.penalty.active(fixed) if face is None else None
-    curvature = curvature_at(objective, theta)
-    # The sampled correlations precondition a smooth fit well. They would mislead on a face.
-    form_matrix = objective.form.matrix and not objective.penalty.is_smooth
-    hessian, _ = hessian_at(optimum.objective, optimum.survey, fixed, form_matrix)
-    if has_own_shift(objective):  # It is found afterwards, so its rounding need not be magnified.
-        free = free_columns(optimum.objective, optimum.theta, optimum.face)
-        share = jnp.where(free, jnp.ones((), rhs.dtype), hessian.shift_share)
-        hessian = hessian._replace(shift_share=share)
+    unknowns: Unknowns, objective: Objective, optimum: Optimum, theta: Theta, rhs: Array
+) -> Array:
+    """Solve with the Hessian, differentiably in all but `optimum`."""
+    fixed, survey, axis_name = optimum.objective, optimum.survey, objective.design.axis_name
+    # The sampled correlations precondition a smooth fit well. They would mislead on a face, and
+    # know nothing of a shift.
+    form_matrix = fixed.form.matrix and (has_own_shift(fixed) or not fixed.penalty.is_smooth)
+    if fixed.penalty.is_smooth_on_faces:
+        objective, fixed = (o.replace(penalty=o.penalty.on_a_face()) for o in (objective, fixed))
+    hessian, _ = hessian_at(fixed, survey, lax.stop_gradient(theta), form_matrix)
 
-    def restrict(vector: Theta) -> Theta:
-        return vector if active is None else jnp.where(active, vector, 0)
-
-    def times(vector: Theta) -> Theta:
-        return restrict(multiply(objective, point, curvature, restrict(vector)))
-
-    def product(vector: Theta) -> Theta:
-        if by_contrasts:
-            return multiply_contrasts(objective, point, curvature, vector)
-        if face is None:
-            return times(vector)
-        return face.product(face.jacobian(objective.penalty), times, vector)
-
-    def solve(vector: Theta) -> Theta:
-        strictness = 1 / hessian.least_share()
-        if by_contrasts:
-            return contrast_system(hessian, survey).solve_for_a_derivative(vector, strictness)
-        # A long shift of all classes would round away whatever more a full solve could find.
-        in_full = not objective.loss.by_class or objective.penalty.is_elastic_net
-        if fixed_face is not None:
-            return fixed_face.system(hessian).solve_for_a_derivative(vector, strictness, in_full)
-        vector = _balance(hessian.objective, vector)
-        found = hessian.system(active).solve_for_a_derivative(vector, strictness, in_full)
-        return _balance(hessian.objective, found)
-
-    def agree(vector: Theta) -> Theta:
+    def agree(x: Array) -> Array:
         # Changes nothing going forward. Transposed, it gives all devices the same system to
         # solve, though their cotangents may differ.
-        axis_name = objective.design.axis_name
-        return vector if axis_name is None else lax.pmean(vector, axis_name)
+        return x if axis_name is None else lax.pmean(x, axis_name)
 
-    by_contrasts, rest = is_ridge_softmax(objective), (face, optimum.face, optimum.survey)
-    operands = objective, theta, curvature, hessian, active, rest, agree(restrict(rhs))
-    objective, point, curvature, hessian, active, rest, rhs = vary_like(operands, operands)
-    face, fixed_face, survey = rest
-    project = objective.loss.balance if by_contrasts else None
-    return vary_like(agree(symmetric_solve(product, rhs, solve, project)), theta)
+    operands = unknowns, objective, theta, curvature_at(objective, theta), hessian, survey
+    operands, rhs = vary_like((operands, rhs := agree(rhs)), operands, rhs)
+    unknowns, objective, point, curvature, hessian, survey = operands
+    found = symmetric_solve(
+        lambda x: unknowns.multiply(objective, point, curvature, x),
+        rhs,
+        lambda rhs: unknowns.solve(hessian, survey, rhs),
+        lambda x: unknowns.project(objective, x),
+    )
+    return vary_like(agree(found), theta)
 
 
 @keeping_its_rule

@@ -5,9 +5,6 @@ loss's that a solve for both would miss the shift, or magnify its rounding. In t
 coordinates, and without the loss, it is well scaled.
 """
 
-from typing import ClassVar
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -20,7 +17,7 @@ from .._designs import Frame
 from .._likelihoods import Likelihood
 from .._newton import Face, System
 from .._objective import Objective
-from .._penalties import Penalty, PriorTerm, Scalar, SmoothTerm, Term, Theta
+from .._penalties import Penalty, PriorTerm, Theta
 
 Columns = Bool[Array, " p"]
 
@@ -28,31 +25,11 @@ _ROUNDINGS = 16  # Of a penalty's value, or of its slope summed over the classes
 _MOST_STEPS = 12  # One does for a quadratic penalty, and a group lasso takes a few.
 
 
-class _OnItsFace(SmoothTerm):
-    """A proximal term where it has no kink. Its `prox` would round away so weak a curvature."""
-
-    term: Term
-    is_diagonal: ClassVar[bool] = True  # So it has no null space to blur.
-
-    def value(self, theta: Theta) -> Scalar:
-        return self.term.value(theta)
-
-    def gradient(self, theta: Theta) -> Theta:
-        return self.term.gradient(theta)
-
-    def stiffness(self, theta: Theta) -> Theta:
-        return jnp.abs(jax.jvp(self.gradient, (theta,), (1 + 0 * theta,))[1])
-
-    def covers(self, p: int) -> Columns:
-        return self.term.covers(p)
-
-
 def has_own_shift(objective: Objective) -> bool:
-    """The elastic net's is known. The value of a user's proximal term may have no derivatives."""
+    """The elastic net's is known."""
     loss, penalty = objective.loss, objective.penalty
-    if penalty.proximal and not getattr(penalty.proximal.penalty, "is_smooth_on_faces", False):
-        return False
-    return bool(loss.by_class) and loss.is_log_loss and not penalty.is_elastic_net
+    is_softmax = bool(loss.by_class) and loss.is_log_loss
+    return is_softmax and penalty.is_smooth_on_faces and not penalty.is_elastic_net
 
 
 def pull_at(objective: Objective, theta: Theta) -> Theta:
@@ -149,7 +126,4 @@ def _in_each_class(loss: Likelihood, like: Theta, shift: Array) -> Theta:
 
 def _as_smooth(objective: Objective) -> tuple[Penalty, Frame]:
     penalty, frame = objective.penalty_as_stated()
-    if penalty.proximal is None:
-        return penalty, frame
-    smooth = *penalty.smooth, _OnItsFace(penalty.proximal)
-    return penalty.replace(smooth=smooth, proximal=None), frame
+    return penalty.on_a_face(), frame

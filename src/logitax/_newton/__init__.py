@@ -4,7 +4,7 @@ CONVERGED needs two facts: a bound on the gap to the infimum, and that the infim
 docs/mathematics.md derives each test.
 """
 
-from .contrasts import at_best_shift, contrast_system, is_ridge_softmax, multiply_contrasts
+from .contrasts import Contrasts, ContrastsAndShift
 from .examine import Examination, examine
 from .face import Face
 from .gap import exact_penalty_bound, most_rise, penalty_bound, rounding_gap
@@ -22,3 +22,4 @@ from .preconditioner import assuming_even_curvature
 from .saddle import is_local_minimum
 from .separation import MOST_SEARCH_STEPS, Existence, known_existence, may_separate
 from .step import Inquiry
+from .unknowns import AlongFace, Unknowns, balance

@@ -1,63 +1,110 @@
-"""Solving with a ridge softmax's Hessian when some classes curve far less than the others.
+"""Solving with a softmax's Hessian when some classes curve far less than the others.
 
-The optimum's classes sum to zero, so to move one class is to move all the others a little. If that
+A penalty ties the classes' mean, so to move one class is to move all the others a little. If that
 class is rare, or lies apart, its move is long. Damping the others would then hold it back, and
-their shared part would round their differences away. So the solve leaves the shift of all classes
-with those that curve most, and the caller balances the result.
+their shared part would round their differences away. So a solve leaves the shift of all classes
+with those that curve most, and the loss sees only what is left.
 """
 
 from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 from .._core.kernels import in_turn, pair, sum_over
 from .._objective import Objective, Survey
 from .._penalties import Theta
-from .hessian import Hessian, multiply_loss
+from .hessian import SHIFT_SHARE, Hessian, multiply_loss
 from .linear import System
 from .preconditioner import LEAST_CURVATURE
+from .unknowns import Unknowns
+
+Parts = Float[Array, "k+1 p"]
+
+_BLURS = 16  # Along a singular penalty's null space, the damping must far exceed the rounding.
 
 
-def is_ridge_softmax(objective: Objective) -> bool:
-    """In a wide sense: its best shift is a mean, with the penalty's stiffness as the weight."""
-    loss, terms = objective.loss, objective.penalty.smooth
-    is_ridge = all(t.is_shared for t in terms) or all(t.is_quadratic and not t.links for t in terms)
-    # The solve leaves out an absent class. Beside a prior there is none.
-    is_ridge &= objective.penalty.reaches_bias or all(term.is_centred for term in terms)
-    return bool(loss.by_class) and loss.is_log_loss and objective.penalty.is_smooth and is_ridge
+class Contrasts(Unknowns):
+    """Under a ridge the classes sum to zero, so the shift need not be solved for."""
+
+    def multiply(self, objective: Objective, theta: Theta, curvature: Any, x: Theta) -> Theta:
+        of_loss = multiply_loss(objective, curvature, x)
+        return of_loss + objective.penalty.l2 * objective.loss.balance(x)
+
+    def project(self, objective: Objective, x: Theta) -> Theta:
+        return objective.loss.balance(x)
+
+    def solve(self, hessian: Hessian, survey: Survey, rhs: Theta) -> Theta:
+        objective = hessian.objective
+        curvature = objective.loss.without_absent(hessian.diagonal)
+        is_curved = curvature > 2 * LEAST_CURVATURE * survey.squares  # Not where a mask hides it.
+        total = jnp.maximum(sum_over(curvature, 0), jnp.finfo(curvature.dtype).tiny)
+        # The classes' shares of each column's curvature, and their damping, in one kernel.
+        both = jnp.where(is_curved, curvature, 0) / pair(total[None], 1 / hessian.damping)
+        inverse = hessian.inverse(None)
+
+        def times(x: Theta) -> Theta:
+            _, floor = in_turn(both, x)
+            return self.multiply(objective, hessian.theta, hessian.curvature, x) + floor * x
+
+        def precondition(residual: Theta) -> Theta:
+            share, _ = in_turn(both, residual)
+            step = inverse(jnp.where(share > 0, residual - share * sum_over(residual, 0), 0))
+            return jnp.where(share > 0, step - sum_over(share * step, 0), 0)
+
+        return System(times, precondition, is_long=True).solve_for_a_derivative(rhs)
 
 
-def at_best_shift(objective: Objective, theta: Theta, slope: Theta) -> Theta:
-    """What is left of a ridge's `slope` after the shift of all classes that it asks for."""
-    return objective.loss.shift_free(slope, objective.penalty.stiffness(theta))
+class ContrastsAndShift(Unknowns):
+    """Under other penalties the shift is an unknown of its own, in a row below the classes'.
 
+    Attributes:
+        follows: the coefficients that it moves: the `active` ones, but for an absent class's.
+    """
 
-def multiply_contrasts(objective: Objective, theta: Theta, curvature: Any, vector: Theta) -> Theta:
-    """The Hessian times `vector` at its best shift. The loss is spared that shift's rounding."""
-    penalty, of_loss = objective.penalty, multiply_loss(objective, curvature, vector)
-    if penalty.is_elastic_net:  # The same, in fewer kernels.
-        return of_loss + penalty.l2 * objective.loss.balance(vector)
-    return of_loss + at_best_shift(objective, theta, penalty.curve(theta, vector))
+    follows: Bool[Array, "k p"]
 
+    def coefficients(self, x: Parts, shifted: Any = True) -> Theta:
+        return self.restrict(x[:-1]) + jnp.where(self.follows & shifted, x[-1], 0)
 
-def contrast_system(hessian: Hessian, survey: Survey) -> System:
-    """It inverts `multiply_contrasts`, up to a shift."""
-    objective = hessian.objective
-    curvature = objective.loss.without_absent(hessian.diagonal)
-    is_curved = curvature > 2 * LEAST_CURVATURE * survey.squares  # Not so where a mask hides it.
-    total = jnp.maximum(sum_over(curvature, 0), jnp.finfo(curvature.dtype).tiny)
-    # The classes' shares of each column's curvature, and their damping, in one kernel.
-    share_and_floor = jnp.where(is_curved, curvature, 0) / pair(total[None], 1 / hessian.damping)
-    inverse = hessian.inverse(None)
+    def forces(self, of_loss: Theta, of_penalty: Theta) -> Parts:
+        """To the loss, the shift is an opposite move of the classes that do not follow it."""
+        of_shift = jnp.where(self.follows, of_penalty, -of_loss).sum(0)
+        return jnp.vstack([self.restrict(of_loss + of_penalty), of_shift])
 
-    def times(vector: Theta) -> Theta:
-        _, floor = in_turn(share_and_floor, vector)
-        product = multiply_contrasts(objective, hessian.theta, hessian.curvature, vector)
-        return product + floor * vector
+    def multiply(self, objective: Objective, theta: Theta, curvature: Any, x: Parts) -> Parts:
+        in_logits = self.restrict(x[:-1]) - jnp.where(self.follows, 0, x[-1])
+        of_loss = multiply_loss(objective, curvature, in_logits)
+        return self.forces(of_loss, objective.penalty.curve(theta, self.coefficients(x)))
 
-    def precondition(residual: Theta) -> Theta:
-        share, _ = in_turn(share_and_floor, residual)
-        step = inverse(jnp.where(share > 0, residual - share * sum_over(residual, 0), 0))
-        return jnp.where(share > 0, step - sum_over(share * step, 0), 0)
+    def solve(self, hessian: Hessian, survey: Survey, rhs: Parts) -> Parts:
+        objective, theta, diagonal = hessian.objective, hessian.theta, hessian.diagonal
+        penalty, inverse = objective.penalty, hessian.inverse(self.active)
+        share, even = self._shares(diagonal), self._shares(jnp.ones_like(theta))
+        # The shift's curvature. It is zero where neither a penalty nor a kink decides the shift.
+        of_loss = objective.loss.without_absent(hessian.preconditioner.data)
+        own = self.forces(-of_loss, penalty.stiffness(theta))[-1] * self.follows.any(0)
+        floor = SHIFT_SHARE * hessian.damping * own
+        if (blur := penalty.blur(theta)) is not None:
+            floor += _BLURS * jnp.where(self.follows, blur, 0).sum(0)
 
-    return System(times, precondition, is_long=True)
+        def times(x: Parts) -> Parts:
+            # Where the classes share a penalty, damping their mean leaves the contrasts exact.
+            of_mean = floor * (x[-1] + (even * x[:-1]).sum(0))
+            damping = jnp.vstack([hessian.damping * diagonal * x[:-1] + even * of_mean, of_mean])
+            return self.multiply(objective, theta, hessian.curvature, x) + damping
+
+        def precondition(residual: Parts) -> Parts:
+            of_classes, of_shift = residual[:-1], jnp.where(own > 0, residual[-1], 0)
+            step = inverse(of_classes + share * (of_shift - (self.follows * of_classes).sum(0)))
+            shift = (share * step).sum(0)
+            # `inverse` misses a shift that curves far less than the classes do.
+            whole = jnp.where(own > 0, shift + of_shift / own, 0)
+            return jnp.vstack([step - self.follows * shift, whole])
+
+        system = System(times, precondition, is_long=True)
+        return system.solve_for_a_derivative(rhs, hessian.least_share())
+
+    def _shares(self, values: Theta) -> Theta:
+        values = jnp.where(self.follows, values, 0)
+        return values / jnp.maximum(values.sum(0), jnp.finfo(values.dtype).tiny)

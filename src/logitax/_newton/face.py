@@ -46,6 +46,11 @@ class Face(NamedTuple):
         times = jax.linearize(lambda v: self._replace(v=v).split(penalty)[0], v)[1]
         return lambda x: times(vary_like(root * x, v)) / root
 
+    def active(self, penalty: Penalty, theta: Theta) -> Bool[Array, "*k p"]:
+        """The coefficients that move along it, unless the fit's `theta` has yet to leave a kink."""
+        moves = self.jacobian(penalty)(1 + fixed_noise(theta.shape, theta.dtype) / 2) != 0
+        return moves & ((theta != 0) | (self.split(penalty)[1] == 0))
+
     def product(
         self,
         jacobian: Callable[[Theta], Theta],

@@ -19,6 +19,7 @@ from .linear import System, damped_inverse
 from .preconditioner import Preconditioner, from_moments
 
 LARGEST_MATRIX = 8192  # Coefficients, for anything that was asked to form a square matrix of them.
+SHIFT_SHARE = 1 / 1024  # Of the damping, what a shift of all classes gets beside a smooth term.
 _MOST_DRIFT = 0.03  # Of a column's curvature. With more, a kept matrix guides to the wrong face.
 
 
@@ -91,7 +92,6 @@ class Hessian(NamedTuple):
         by_class: None, or that matrix's block for each class, which guides a solve in its place.
             A class is in doubt on rows of its own, whose correlations may be far from all rows'.
         blur: None, or a diagonal that is added so that no rounding makes a step's model concave.
-        shift_share: of the `damping`, what a shift of all classes gets beside a smooth term.
     """
 
     objective: Objective
@@ -103,7 +103,6 @@ class Hessian(NamedTuple):
     damping: Any
     by_class: Float[Array, "k p p"] | None = None
     blur: Theta | None = None
-    shift_share: Any = 1 / 1024
 
     def times(self, vector: Theta) -> Theta:
         product = multiply(self.objective, self.theta, self.curvature, vector)
@@ -163,7 +162,7 @@ class Hessian(NamedTuple):
         if not (self.objective.penalty.smooth and loss.by_class):
             return floor * vector
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
-        return loss.balance(floor * loss.balance(vector)) + self.shift_share * floor * vector
+        return loss.balance(floor * loss.balance(vector)) + SHIFT_SHARE * floor * vector
 
     def system(self, active: Mask) -> System:
         """For the `active` coefficients. Its products go through X, and its residual is of all."""

@@ -123,12 +123,13 @@ class System(NamedTuple):
         return _conjugate_gradients(self, rhs, measure, enabled)
 
     def solve_for_a_derivative(
-        self, rhs: Theta, strictness: Any = 1, in_full: bool = True
+        self, rhs: Theta, least_share: Any = 1, in_full: bool = True
     ) -> Theta:
         """No later step corrects it, so `in_full` the residual and the error must each be small.
 
         Their product is not enough. A coefficient that hardly curves can make up all of the
-        decrement in reverse mode, and none of it in forward mode.
+        decrement in reverse mode, and none of it in forward mode. Where the true curvature may be
+        only a `least_share` of the preconditioner's, the error must seem that much smaller.
         """
         limits, (scale,) = tolerances(rhs.dtype), totals(jnp.abs(rhs))
         unit = rhs / jnp.where(scale > 0, scale, 1)  # Squares of a tiny cotangent would underflow.
@@ -136,10 +137,12 @@ class System(NamedTuple):
         def measure(x: Theta, decrement: Array, residual: Theta, error: Theta) -> tuple:
             of_solved = jnp.where(error == 0, 0, residual)
             size, *norms = totals(residual * error, *map(jnp.abs, (of_solved, error, x)))
-            rough = jnp.maximum(norms[0], norms[1] / norms[2])  # Each is relative.
+            rough = jnp.maximum(
+                norms[0] * least_share**0.5, norms[1] / norms[2]
+            )  # Each is relative.
             wanted = jnp.maximum(size / rough / rough, limits.eps**2 * decrement)
             wanted = jnp.fmin(wanted, decrement) if in_full else decrement
-            return size, limits.derivative_accuracy / strictness * wanted
+            return size, limits.derivative_accuracy * least_share * wanted
 
         return scale * _conjugate_gradients(self, unit, measure, True).x
 

@@ -26,7 +26,6 @@ class _ByClass(AbstractPenalty):
 class RidgeByClass(_ByClass, SmoothPenalty):
     label: ClassVar[str] = "an `l2` of shape (k, d)"
     is_quadratic: ClassVar[bool] = True
-    _is_centred: ClassVar[bool] = True
 
     def value(self, weights: Weights) -> Float[Array, ""]:
         return (self.strengths * weights * weights).sum() / 2

@@ -14,7 +14,7 @@ from .._core.devices import vary_like
 from .._core.kernels import totals
 from .._core.module import Module
 from .._core.tolerances import tolerances
-from .term import Scalar, SmoothTerm, Term, Theta
+from .term import OnItsFace, Scalar, SmoothTerm, Term, Theta
 
 Mask = Bool[Array, "... p"] | None  # None stands for all coefficients, and compiles to less.
 
@@ -56,6 +56,17 @@ class Penalty(Module):
     @property
     def is_diagonal(self) -> bool:
         return all(term.is_diagonal for term in self.smooth)
+
+    @property
+    def is_smooth_on_faces(self) -> bool:
+        """A user's proximal term may have no derivatives, or kinks that link weights."""
+        return self.proximal is None or getattr(self.proximal.penalty, "is_smooth_on_faces", False)
+
+    def on_a_face(self) -> "Penalty":
+        """With a proximal term as a smooth one, for the coefficients that no kink holds."""
+        if self.proximal is None:
+            return self
+        return self.replace(smooth=(*self.smooth, OnItsFace(self.proximal)), proximal=None)
 
     def for_columns_less(self, center: Float[Array, " p"]) -> "Penalty":
         return self.replace(smooth=tuple(term.for_columns_less(center) for term in self.smooth))

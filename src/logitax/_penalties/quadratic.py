@@ -36,10 +36,6 @@ class Quadratic(SmoothPenalty, Labelled):
     def is_diagonal(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return jnp.ndim(self.precision) < 2
 
-    @property
-    def _is_centred(self) -> bool:
-        return self.mean is None
-
     def value(self, weights: Weights) -> Float[Array, ""]:
         d, shape = weights.shape[-1], jnp.shape(self.precision)
         if shape not in ((), (d,), (d, d)):

@@ -33,7 +33,6 @@ class SmoothTerm(Module):
         is_quadratic: whether its Hessian is the same everywhere.
         is_diagonal: whether that Hessian is diagonal in the user's coefficients.
         is_shared: whether it is quadratic, and curves alike in each class of a softmax.
-        is_centred: whether it is known to be least at zero.
         reaches_bias: whether it is a prior on the whole model, weighed against the total loss.
     """
 
@@ -41,7 +40,6 @@ class SmoothTerm(Module):
     is_quadratic: ClassVar[Any] = False
     is_diagonal: ClassVar[Any] = False
     is_shared: ClassVar[Any] = False
-    is_centred: ClassVar[Any] = False
     reaches_bias: ClassVar[bool] = False
 
     @property
@@ -111,10 +109,6 @@ class Term(SmoothTerm):
     @property
     def is_shared(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return getattr(self.penalty, "_is_shared", False)
-
-    @property
-    def is_centred(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return getattr(self.penalty, "_is_centred", False)
 
     @property
     def is_proximal(self) -> bool:
@@ -228,6 +222,25 @@ class Term(SmoothTerm):
         slack, rise = (jnp.abs(least) + jnp.abs(most)) / 20 + rounding, values[1] - values[0]
         disagrees = jnp.isfinite(rise) & ((rise < least - slack) | (rise > most + slack))
         return jnp.isfinite(points).all() & ~jnp.isnan(values).any() & ~disagrees
+
+
+class OnItsFace(SmoothTerm):
+    """A proximal term where it has no kink. Its `prox` would round away so weak a curvature."""
+
+    term: Term
+    is_diagonal: ClassVar[bool] = True  # So it has no null space to blur.
+
+    def value(self, theta: Theta) -> Scalar:
+        return self.term.value(theta)
+
+    def gradient(self, theta: Theta) -> Theta:
+        return self.term.gradient(theta)
+
+    def stiffness(self, theta: Theta) -> Theta:
+        return jnp.abs(jax.jvp(self.gradient, (theta,), (1 + 0 * theta,))[1])
+
+    def covers(self, p: int) -> Bool[Array, " p"]:
+        return self.term.covers(p)
 
 
 def not_negative(square: Scalar) -> Scalar:
