@@ -109,9 +109,9 @@ def stage(function: Callable[P, T], loops: bool = False) -> Callable[P, T]:
             return call(*args)
         leaves, structure = jax.tree.flatten(args)
         # A `vmap` that maps nothing of the stage's would still compile it again.
-        is_known = not (staging.closures or is_traced(leaves))
+        is_plain = not (staging.closures or is_traced(leaves))
         level = "light" if staging.optimisation == "none" and loops else staging.optimisation
-        with eval_context() if is_known else contextlib.nullcontext():
+        with eval_context() if is_plain else contextlib.nullcontext():
             new, static = jitted[level](level, structure, *leaves)
         (layout, sources), new = static.value, iter(new)
         return layout.unflatten(next(new) if i is None else leaves[i] for i in sources)

@@ -55,6 +55,11 @@ def all_lanes(x: Any) -> Any:
     return found[-1]
 
 
+def is_known(array: Any) -> bool:
+    """Whether this process can read its values now."""
+    return not is_traced(array) and getattr(array, "is_fully_addressable", True)
+
+
 def is_differentiated(tree: Any) -> bool:
     """Whether any leaf carries a derivative. One taken from outside a `jit` does not show."""
     found, probe = [], jax.custom_jvp(lambda leaves: ())

@@ -4,7 +4,7 @@ Shapes and options are checked on the way in, so that works on tracers. Values a
 after a computation outside any trace has found one to be invalid.
 """
 
-from .arguments import Call, read_arguments
+from .arguments import Call, needs_a_search, read_arguments
 from .custom import as_penalties, prior_among
 from .diagnosis import explain_invalid, explain_negative, explain_unknown_class
 from .encoder import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core.arrays import as_count, as_flag, as_floats, as_scalar
 from .._core.models import Model, check_model, with_encoder
-from .._core.transforms import is_outside_any_trace, is_traced
+from .._core.transforms import is_known, is_outside_any_trace, is_traced
 from .._engine import EarlyStopping, Options, as_solver
 from .._objective import Problem
 from .custom import prior_among
@@ -86,7 +86,7 @@ def read_arguments(
         as_count(max_steps, "max_steps", 0, _LONGEST_HISTORY) + 1 if history else 0,
         as_flag(progress, "progress"),
         tuple(axis_name) if isinstance(axis_name, list) else axis_name,
-        searches=not (problem.firth or _has_a_constant_penalty(problem)),
+        searches=needs_a_search(problem),
     )
     for name, setting in options.settings().items():
         if np.ndim(setting):
@@ -95,18 +95,17 @@ def read_arguments(
     return Call(problem, init, options, names, held_out_names, encoder)
 
 
-def _has_a_constant_penalty(problem: Problem) -> bool:
-    """In the user's `jit`, which is then spared compiling a search that cannot be needed."""
+def needs_a_search(problem: Problem) -> bool:
+    """False if the penalty is known to rule out separation, so that none need be compiled.
+
+    Outside a trace only `l1` counts, since fits with and without a ridge share their stages.
+    """
     may_mask = problem.offset is not None and problem.likelihood.by_class
-    if (
-        may_mask
-        or problem.has_prior
-        or not problem.likelihood.is_log_loss
-        or is_outside_any_trace(())
-    ):
-        return False
-    known = (each for each in jax.tree.leaves(problem.penalty) if isinstance(each, np.ndarray))
-    return any((strength >= np.finfo(strength.dtype).tiny).all() for strength in known)
+    if problem.firth or may_mask or problem.has_prior or not problem.likelihood.is_log_loss:
+        return not problem.firth
+    strengths = problem.penalty.l1 if is_outside_any_trace(()) else problem.penalty
+    known = map(jax.device_get, filter(is_known, jax.tree.leaves(strengths)))
+    return not any((each >= np.finfo(each.dtype).tiny).all() for each in known)
 
 
 def _as_step_limit(max_steps: Any) -> Any:

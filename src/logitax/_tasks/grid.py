@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,7 +13,7 @@ from .._core.arrays import as_count
 from .._core.devices import vary_like
 from .._core.module import Module
 from .._core.stages import stage
-from .._core.transforms import is_outside_any_trace
+from .._core.transforms import is_known, is_outside_any_trace
 from .._engine import Options, as_solver, minimise, set_out
 from .._input import explain_negative, read_floats
 from .._objective import Objective, Problem, Survey
@@ -53,6 +54,14 @@ class Grid(Module):
             return problem.replace(penalty=Penalty(strength * self.factor))
         l2, l1 = (strength * share * self.factor for share in (1 - self.l1_ratio, self.l1_ratio))
         return problem.replace(penalty=Penalty(l2, l1))
+
+    def at_its_weakest(self, problem: Problem) -> Problem | None:
+        """None unless it is known now. A grid that is yet to be chosen will be positive."""
+        if not all(map(is_known, jax.tree.leaves(self))):
+            return None
+        grid = jax.device_get(self)
+        least = np.finfo(problem.dtype).eps if grid.lambdas is None else grid.lambdas.min()
+        return grid.apply(problem, least)
 
 
 def read_grid(

@@ -26,7 +26,16 @@ from .._engine import (
     minimise,
     penalise_and_begin,
 )
-from .._input import Call, as_penalties, check_order, pad_call, read_arguments, report, trim_result
+from .._input import (
+    Call,
+    as_penalties,
+    check_order,
+    needs_a_search,
+    pad_call,
+    read_arguments,
+    report,
+    trim_result,
+)
 from .._newton import Existence
 from .._objective import Objective, Point, Problem, Survey, prepare, with_units
 from .._penalties import Bounds, Penalty, Theta
@@ -149,6 +158,8 @@ def read_request(
         call = call._replace(problem=call.problem.replace(penalty=net))
     problem, init, options = pad_call(call.problem, call.init, call.options)
     options = options.replace(progress=False)  # The bar counts fits, not steps.
+    if (weakest := grid.at_its_weakest(call.problem)) is not None:
+        options = options.replace(searches=needs_a_search(weakest))
     grid = grid.replace(factor=pad_last(grid.factor, problem.X.shape[1]))
     return call, Request(problem, init, options, grid)
 
