@@ -624,3 +624,46 @@ def test_a_penalty_that_is_far_steeper_on_one_side_stops_both(penalty, sign):
     column = synthetic()[0][:, :1]
     fit = fit_quietly(np.c_[column, column], sign * column[:, 0] > 0, penalty=penalty)
     assert fit.converged and fit.optimality < 1e-6
+
+
+@pytest.mark.slow
+def test_a_weight_at_the_end_of_a_flat_shift_spoils_no_derivative(float64):
+    """With four classes and equal strengths, a weight can be zero with its slope on the kink."""
+
+    def held_out(strength, table, labels):
+        result = lgx.fit(table[:120], labels[:120], n_classes=4, l1=jnp.full((4, 6), strength))
+        return lgx.loss(result.model, table[120:], labels[120:])
+
+    both = jax.jit(jax.value_and_grad(held_out))
+    for seed in range(20):
+        data = synthetic(200, 6, 4, seed)
+        up, down = (float(both(0.01 + h, *data)[0]) for h in (1e-7, -1e-7))
+        assert both(0.01, *data)[1] == pytest.approx((up - down) / 2e-7, rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_second_derivatives_just_after_a_group_enters():
+    table, labels = synthetic(200, 6, 4)
+    targets = np.eye(4)[labels]
+    top = np.linalg.norm(table.T @ (targets - targets.mean(0)), axis=1).max() / 200
+
+    def weights(strength, table):
+        return lgx.fit(table, labels, n_classes=4, penalty=lgx.GroupLasso(strength)).model.weights
+
+    second = jax.jacfwd(jax.jacfwd(weights))(np.float32(0.999 * top), np.float32(table))
+    with jax.enable_x64(True):
+        up, at, down = (np.asarray(weights((0.999 + h) * top, table)) for h in (5e-4, 0, -5e-4))
+    assert_close(second, (up - 2 * at + down) / (5e-4 * top) ** 2, 1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("penalty", [lgx.GroupLasso, thorough(Norm)])
+def test_a_fit_with_one_class_has_no_derivative_in_its_strength(penalty):
+    table, labels = synthetic(200, 6, 4)
+
+    def first(strength):
+        result = lgx.fit(table, 0 * labels, n_classes=4, l2=1e-3, penalty=penalty(strength))
+        return result.model.weights[0].sum()
+
+    assert jax.jit(jax.grad(first))(0.01) == 0

@@ -4,6 +4,7 @@ The loop is never differentiated (Blondel and others, 2022). See "The implicit d
 docs/mathematics.md.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,20 +15,21 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.control import keeping_its_rule, symmetric_solve
 from .._core.devices import vary_like
-from .._core.transforms import numpy_promotion
+from .._core.transforms import T, numpy_promotion
 from .._newton import (
     AlongFace,
     Contrasts,
     ContrastsAndShift,
     Face,
     Unknowns,
+    active_at,
     balance,
     curvature_at,
     hessian_at,
     multiply,
 )
 from .._objective import Objective, Problem, Survey
-from .._penalties import Mask, Theta
+from .._penalties import Mask, Scalar, Theta
 from .shift import free_columns, has_own_shift, pull_at, shift_against, without_shift
 
 
@@ -51,6 +53,34 @@ def attach_derivatives(
     return optimum.theta, optimum.value, None if optimum.face is None else optimum.face.v
 
 
+class _Change(NamedTuple):
+    """A `tangent` of the problem, with the coefficients and the face as functions of it."""
+
+    problem: Problem
+    tangent: Any
+    optimum: Optimum
+    theta: Theta
+    face: Any
+
+    @property
+    def objective(self) -> Objective:
+        return self.optimum.objective.restated(self.problem)
+
+    def of(self, function: Callable[[Objective, Theta], T], theta_dot: Any = None) -> tuple[T, T]:
+        """The function's value and its derivative, which is zero for a fit that failed."""
+
+        def stated(problem: Problem, theta: Theta) -> T:
+            # In one block, since slices of X transpose to a pass over X each.
+            return function(self.optimum.objective.restated(problem, False), theta)
+
+        def filled(like: Array, dot: Array | None) -> Array:
+            usable = self.optimum.differentiable
+            return jnp.zeros_like(like) if dot is None else jnp.where(usable, dot, 0)
+
+        value, dot = eqx.filter_jvp(stated, (self.problem, self.theta), (self.tangent, theta_dot))
+        return value, jax.tree.map(filled, value, dot)
+
+
 @attach_derivatives.defjvp
 @numpy_promotion()
 def _derivatives(
@@ -58,110 +88,91 @@ def _derivatives(
 ) -> tuple[Any, Any]:
     problem, optimum = primals
     outputs = attach_derivatives(problem, optimum)  # Higher derivatives come back to this rule.
-    fixed, usable = optimum.objective, optimum.differentiable
-    theta, _, v = outputs
-    theta = jnp.where(usable, theta, 0)  # A failed lane's could overflow.
-    face = optimum.face and optimum.face._replace(v=jnp.where(usable, v, 0))
+    (theta, _, v), usable = outputs, optimum.differentiable
+    # A failed lane's numbers could overflow, and at zero a norm has no derivative.
+    face = optimum.face and Face(*(jnp.where(usable, x, 1) for x in (v, optimum.face.steps)))
+    change = _Change(problem, tangents[0], optimum, jnp.where(usable, theta, 0), face)
+    follow = _on_the_active_set if optimum.objective.penalty.is_smooth_on_faces else _along_the_face
+    return outputs, jax.tree.map(lambda dot: jnp.where(usable, dot, 0), follow(change))
 
-    def conditions(problem: Problem, theta: Theta) -> tuple[Theta, Theta, Array]:
-        objective = fixed.restated(problem, False)  # Slices of X transpose to a pass over X each.
+
+def _on_the_active_set(change: _Change) -> tuple[Theta, Scalar, Theta | None]:
+    """The derivatives of the outputs, where the slope stays zero in all that no kink holds."""
+    optimum, fixed = change.optimum, change.optimum.objective
+    active, term = active_at(fixed.penalty, optimum.theta, optimum.face), fixed.penalty.proximal
+
+    def bounded(objective: Objective, _: Theta) -> Theta:
+        return change.face.split(fixed.penalty.replace(proximal=objective.penalty.proximal))[0]
+
+    def conditions(objective: Objective, theta: Theta) -> tuple[Theta, Theta, Scalar]:
         penalty = objective.penalty
-        pull = penalty.on_a_face().slope(theta) if is_explicit else penalty.smooth_gradient(theta)
-        return objective.loss_slope(theta), pull, objective.mean_loss(theta) + penalty.value(theta)
+        value = objective.mean_loss(theta) + penalty.value(theta)
+        return objective.loss_slope(theta), penalty.on_a_face().slope(theta), value
 
-    is_explicit, active = fixed.penalty.is_smooth_on_faces, fixed.penalty.active(optimum.theta)
-    across = prox_dot = None
-    if face is not None and optimum.face is not None:
-        _, prox_dot = eqx.filter_jvp(
-            lambda problem: face.split(fixed.restated(problem).penalty)[0], (problem,), tangents[:1]
-        )
-        if is_explicit:  # A bound takes with it the coefficients that it holds.
-            active = optimum.face.active(fixed.penalty, optimum.theta)
-            across = None if prox_dot is None else jnp.where(usable & ~active, prox_dot, 0)
-
-    (*slopes, _), dots = eqx.filter_jvp(conditions, (problem, theta), (tangents[0], across))
-    of_loss, of_penalty, value_dot, prox_dot = (
-        jnp.zeros_like(like) if dot is None else jnp.where(usable, dot, 0)
-        for dot, like in zip((*dots, prox_dot), (theta, theta, optimum.value, theta), strict=True)
-    )
-    objective, slope = fixed.restated(problem), slopes[0] + slopes[1]
-    if is_explicit or face is None:
-        theta_dot = _of_active(objective, optimum, theta, active, -of_loss, -of_penalty)
-        v_dot = None if v is None else jnp.zeros_like(v)  # Only its face was used.
-    else:
-        rhs = -(of_loss + of_penalty)
-        theta_dot, v_dot = _along_face(objective, optimum, theta, face, rhs, prox_dot)
-        # What the kinked part adds. Where it has no slope, the coefficients do not move.
-        whole = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty))
-        slope += jnp.nan_to_num(whole - objective.penalty.smooth_gradient(theta))
-    across = 0 if across is None else across
-    theta_dot += across
+    # A bound takes along the coefficients that it holds.
+    held_dot = None if term is None or term.is_finite else change.of(bounded)[1]
+    (of_loss, of_penalty, _), (*forces, value_dot) = change.of(conditions, held_dot)
     if has_own_shift(fixed):
-        theta_dot = _shifted(objective, primals, tangents[0], theta, theta_dot)
-    value_dot += (slope * (theta_dot - across)).sum()
-    return outputs, jax.tree.map(
-        lambda dot: jnp.where(usable, dot, 0), (theta_dot, value_dot, v_dot)
-    )
-
-
-def _of_active(
-    objective: Objective, optimum: Optimum, theta: Theta, active: Mask, *forces: Theta
-) -> Theta:
-    """The derivative of the `active` coefficients. `_shifted` will add any shift that is free."""
-    fixed = optimum.objective
-    if not has_own_shift(fixed):
+        theta_dot = _with_its_shift(change, active, forces)
+    else:
         is_ridge = fixed.loss.by_class and fixed.is_standard and fixed.penalty.is_smooth
         unknowns = (Contrasts if is_ridge else Unknowns)(active)
-        return _solve(unknowns, objective, optimum, theta, unknowns.forces(*forces))
+        theta_dot = _solve(change, unknowns, -unknowns.forces(*forces))
+    value_dot += ((of_loss + of_penalty) * theta_dot).sum()
+    if held_dot is not None:
+        theta_dot += held_dot
+    return theta_dot, value_dot, change.face and jnp.zeros_like(theta_dot)  # `v` had no part.
+
+
+def _with_its_shift(change: _Change, active: Mask, forces: list[Theta]) -> Theta:
+    """A softmax's derivative. A free shift is found more exactly from the penalty's own slope."""
+    optimum, fixed = change.optimum, change.optimum.objective
     follows = fixed.loss.without_absent(Unknowns(active).restrict(jnp.ones_like(optimum.theta))) > 0
-    parts = ContrastsAndShift(active, follows)
-    found = _solve(parts, objective, optimum, theta, parts.forces(*forces))
-    return parts.coefficients(found, ~free_columns(fixed, optimum.theta, optimum.face))
-
-
-def _shifted(
-    objective: Objective, primals: tuple, problem_dot: Problem, theta: Theta, theta_dot: Theta
-) -> Theta:
-    """`theta_dot`, with the shift of all classes that keeps the penalty's slope along it zero."""
-    problem, optimum = primals
-    fixed = optimum.objective
-    free = free_columns(fixed, optimum.theta, optimum.face) & optimum.differentiable
+    unknowns = ContrastsAndShift(active, follows)
+    free = free_columns(fixed, active) & optimum.differentiable
+    theta_dot = unknowns.coefficients(_solve(change, unknowns, -unknowns.forces(*forces)), ~free)
     theta_dot = without_shift(fixed, theta_dot, free)
-
-    def pull(problem: Problem, theta: Theta) -> Theta:
-        return pull_at(fixed.restated(problem), theta)
-
-    _, force = eqx.filter_jvp(pull, (problem, theta), (problem_dot, theta_dot))
-    return theta_dot + shift_against(objective, theta, force, free)
+    _, pull_dot = change.of(pull_at, theta_dot)
+    return theta_dot + shift_against(change.objective, change.theta, pull_dot, free)
 
 
-def _along_face(
-    objective: Objective, optimum: Optimum, theta: Theta, face: Face, rhs: Theta, prox_dot: Theta
-) -> tuple[Theta, Theta]:
-    """The derivatives of the coefficients and of `v`, given that of `prox` at a fixed `v`.
+def _along_the_face(change: _Change) -> tuple[Theta, Scalar, Theta]:
+    """The same for a user's proximal term, from the derivative of `prox` at a fixed `v`.
 
     Across the face that moves the coefficients, as a bound does. Along it, it is a force, as a
     threshold is. Solving for the two together would leave a small difference of large numbers.
     """
+    objective, fixed = change.objective, change.optimum.objective
+    theta, face = change.theta, change.face
+
+    def conditions(objective: Objective, theta: Theta) -> tuple[Theta, Scalar, Theta]:
+        penalty = objective.penalty
+        slope = objective.loss_slope(theta) + penalty.smooth_gradient(theta)
+        return slope, objective.mean_loss(theta) + penalty.value(theta), face.split(penalty)[0]
+
+    (slope, _, _), (slope_dot, value_dot, prox_dot) = change.of(conditions)
     jacobian, root = face.jacobian(objective.penalty), jnp.sqrt(face.steps)
     curvature = curvature_at(objective, theta)
     # Linearised, since some designs' products have a step that cannot be transposed.
     times = jax.linearize(lambda v: multiply(objective, theta, curvature, v), 0 * theta)[1]
     along = jacobian(prox_dot / root)
     across = prox_dot - root * jacobian(along)
-    force = rhs - times(across) + along / root + across / face.steps
-    force = jacobian(root * balance(optimum.objective, force))
-    x = _solve(AlongFace(None, face, optimum.face), objective, optimum, theta, force)
-    theta_dot = across + balance(optimum.objective, root * jacobian(x))
-    subgradient_dot = rhs - times(theta_dot)
-    return theta_dot, theta_dot + face.steps * subgradient_dot
+    force = -slope_dot - times(across) + along / root + across / face.steps
+    unknowns = AlongFace(None, face, change.optimum.face)
+    x = _solve(change, unknowns, jacobian(root * balance(fixed, force)))
+    theta_dot = across + balance(fixed, root * jacobian(x))
+    subgradient_dot = -slope_dot - times(theta_dot)
+
+    # What the kinked part adds. Where it has no slope, the coefficients do not move.
+    whole = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty))
+    slope += jnp.nan_to_num(whole - objective.penalty.smooth_gradient(theta))
+    value_dot += (slope * theta_dot).sum()
+    return theta_dot, value_dot, theta_dot + face.steps * subgradient_dot
 
 
-def _solve(
-    unknowns: Unknowns, objective: Objective, optimum: Optimum, theta: Theta, rhs: Array
-) -> Array:
-    """Solve with the Hessian, differentiably in all but `optimum`."""
-    fixed, survey, axis_name = optimum.objective, optimum.survey, objective.design.axis_name
+def _solve(change: _Change, unknowns: Unknowns, rhs: Array) -> Array:
+    """Solve with the Hessian, differentiably in all but the `Optimum`."""
+    objective, theta, (fixed, survey, *_) = change.objective, change.theta, change.optimum
     # The sampled correlations precondition a smooth fit well. They would mislead on a face, and
     # know nothing of a shift.
     form_matrix = fixed.form.matrix and (has_own_shift(fixed) or not fixed.penalty.is_smooth)
@@ -172,11 +183,12 @@ def _solve(
     def agree(x: Array) -> Array:
         # Changes nothing going forward. Transposed, it gives all devices the same system to
         # solve, though their cotangents may differ.
+        axis_name = fixed.design.axis_name
         return x if axis_name is None else lax.pmean(x, axis_name)
 
-    operands = unknowns, objective, theta, curvature_at(objective, theta), hessian, survey
-    operands, rhs = vary_like((operands, rhs := agree(rhs)), operands, rhs)
-    unknowns, objective, point, curvature, hessian, survey = operands
+    curvature = curvature_at(objective, theta)
+    operands = unknowns, objective, theta, curvature, hessian, survey, agree(rhs)
+    unknowns, objective, point, curvature, hessian, survey, rhs = vary_like(operands, operands)
     found = symmetric_solve(
         lambda x: unknowns.multiply(objective, point, curvature, x),
         rhs,

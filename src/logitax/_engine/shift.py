@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.arrays import fixed_noise
 from .._core.control import symmetric_solve, while_loop
 from .._core.devices import vary_like
 from .._core.tolerances import tolerances
 from .._designs import Frame
 from .._likelihoods import Likelihood
-from .._newton import Face, System
+from .._newton import Face, System, active_at
 from .._objective import Objective
-from .._penalties import Penalty, PriorTerm, Theta
+from .._penalties import Mask, Penalty, PriorTerm, Theta
 
 Columns = Bool[Array, " p"]
 
@@ -38,21 +37,17 @@ def pull_at(objective: Objective, theta: Theta) -> Theta:
     return penalty.slope(frame.to_user(theta))
 
 
-def free_columns(objective: Objective, theta: Theta, face: Face | None) -> Columns:
-    """Those whose shift the kinked part does not hold, or holds by under half of the digits.
+def free_columns(objective: Objective, active: Mask) -> Columns:
+    """Those whose shift no kink holds, given the `active` coefficients.
 
     A posterior holds every shift firmly enough for the solve with the loss.
     """
-    penalty, free = objective.penalty, jnp.ones(theta.shape[-1], bool)
-    for prior in (term for term in penalty.smooth if isinstance(term, PriorTerm)):
+    free = jnp.ones(len(objective.is_free_bias), bool)
+    for prior in (term for term in objective.penalty.smooth if isinstance(term, PriorTerm)):
         free &= ~prior.is_posterior
-    if face is None:
-        kinkless = penalty.active(0 * theta)
-        return free if kinkless is None else free & kinkless.all(0)
-    pattern = 1 + fixed_noise(theta.shape[-1:], theta.dtype) / 2
-    probe = _in_each_class(objective.loss, theta, pattern) / jnp.sqrt(face.steps)
-    held = jnp.abs(face.jacobian(penalty)(probe) - probe)
-    return free & (held <= tolerances(theta.dtype).eps ** 0.5 * probe).all(0)
+    return (
+        free if active is None else free & (objective.loss.without_absent(1 - active) == 0).all(0)
+    )
 
 
 def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
@@ -62,7 +57,9 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
 
 def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> Theta:
     """`theta` after Newton's steps along the shift, which stop at any bound."""
-    free, penalty, loss = free_columns(objective, theta, face), objective.penalty, objective.loss
+    penalty, loss = objective.penalty, objective.loss
+    # These steps know nothing of the L1 norm's kinks, so they keep to the columns that have none.
+    free = free_columns(objective, active_at(penalty, 0 * theta if face is None else theta, face))
     stated, frame = _as_smooth(objective)
 
     def step(state: tuple[Theta, Array]) -> tuple[Theta, Array]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from .._core.kernels import sum_over, unfused
 from .._core.models import Model, SoftmaxRegression
+from .._core.transforms import numpy_promotion
 from .base import Labels, Logits, LogLoss, PerPair, PerRow, Terms, multiplier
 
 # An offset this low masks its class. The masks in use, -1e9 and -inf, stay below it in any dtype.
@@ -180,6 +181,7 @@ def _residual(z: Logits, targets: PerPair) -> Logits:
 
 
 @_residual.defjvp
+@numpy_promotion()
 def _residual_change(primals: tuple, tangents: tuple) -> tuple[Logits, Logits]:
     """Its derivative, in a form whose transpose takes the fewest kernels."""
     (z, targets), (dz, of_targets) = primals, tangents

@@ -6,7 +6,7 @@ docs/mathematics.md derives each test.
 
 from .contrasts import Contrasts, ContrastsAndShift
 from .examine import Examination, examine
-from .face import Face
+from .face import Face, active_at
 from .gap import exact_penalty_bound, most_rise, penalty_bound, rounding_gap
 from .hessian import (
     LARGEST_MATRIX,

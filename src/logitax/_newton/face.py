@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool
 from .._core.arrays import fixed_noise
 from .._core.devices import vary_like
 from .._core.kernels import contract
-from .._penalties import Penalty, Theta
+from .._penalties import Mask, Penalty, Theta
 from .hessian import Hessian
 from .linear import System, damped_inverse
 from .preconditioner import Preconditioner
@@ -45,11 +45,6 @@ class Face(NamedTuple):
         v = vary_like(jnp.where(self.v == 0, _OFF_ZERO * root, self.v), penalty, root)
         times = jax.linearize(lambda v: self._replace(v=v).split(penalty)[0], v)[1]
         return lambda x: times(vary_like(root * x, v)) / root
-
-    def active(self, penalty: Penalty, theta: Theta) -> Bool[Array, "*k p"]:
-        """The coefficients that move along it, unless the fit's `theta` has yet to leave a kink."""
-        moves = self.jacobian(penalty)(1 + fixed_noise(theta.shape, theta.dtype) / 2) != 0
-        return moves & ((theta != 0) | (self.split(penalty)[1] == 0))
 
     def product(
         self,
@@ -113,6 +108,14 @@ class Face(NamedTuple):
             )
 
         return System(multiply, precondition)
+
+
+def active_at(penalty: Penalty, theta: Theta, face: Face | None) -> Mask:
+    """The coefficients that move along a fit's last `face`, unless they have yet to leave zero."""
+    if face is None:
+        return penalty.active(theta)
+    moves = face.jacobian(penalty)(1 + fixed_noise(theta.shape, theta.dtype) / 2) != 0
+    return moves & ((theta != 0) | (face.split(penalty)[1] == 0))
 
 
 def _signs(like: Theta) -> Theta:

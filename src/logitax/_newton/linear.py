@@ -137,9 +137,7 @@ class System(NamedTuple):
         def measure(x: Theta, decrement: Array, residual: Theta, error: Theta) -> tuple:
             of_solved = jnp.where(error == 0, 0, residual)
             size, *norms = totals(residual * error, *map(jnp.abs, (of_solved, error, x)))
-            rough = jnp.maximum(
-                norms[0] * least_share**0.5, norms[1] / norms[2]
-            )  # Each is relative.
+            rough = jnp.maximum(norms[0] * least_share**0.5, norms[1] / norms[2])  # Relative.
             wanted = jnp.maximum(size / rough / rough, limits.eps**2 * decrement)
             wanted = jnp.fmin(wanted, decrement) if in_full else decrement
             return size, limits.derivative_accuracy * least_share * wanted

@@ -45,9 +45,7 @@ class GroupLasso(ProximalPenalty, Labelled):
         self._labels = labels_of(groups)
 
     def value(self, weights: Weights) -> Float[Array, ""]:
-        return (
-            self._thresholds(weights) * root_of(_by_group(self.groups, weights * weights))
-        ).sum()
+        return (self._thresholds(weights) * _norms(self.groups, weights)).sum()
 
     def prox(self, weights: Weights, step: Float[ArrayLike, "..."]) -> Weights:
         thresholds = self._thresholds(weights)[self._index(weights)]
@@ -87,6 +85,27 @@ def _group_totals(groups: tuple[int, ...] | None, values: Weights) -> Float[Arra
     """For each feature, the sum over its group."""
     sums = _by_group(groups, values)
     return sums if groups is None else sums[np.array(groups)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _norms(groups: tuple[int, ...] | None, weights: Weights) -> Float[Array, " groups"]:
+    return root_of(_by_group(groups, weights * weights))
+
+
+@_norms.defjvp
+@numpy_promotion()
+def _norms_jvp(groups: tuple[int, ...] | None, primals: tuple, tangents: tuple) -> tuple:
+    """A group that has just entered curves enormously, but not at all along its own direction.
+
+    Normalising twice projects twice, which keeps the rounding out of that direction.
+    """
+
+    def direction(weights: Weights) -> Weights:
+        squares = _group_totals(groups, weights * weights)
+        return jnp.where(squares > 0, weights / jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+
+    slope = direction(direction(primals[0]))
+    return _norms(groups, *primals), _by_group(groups, slope * tangents[0])
 
 
 @keeping_its_rule

@@ -111,6 +111,10 @@ class Term(SmoothTerm):
         return getattr(self.penalty, "_is_shared", False)
 
     @property
+    def is_finite(self) -> bool:
+        return getattr(self.penalty, "is_finite", False)
+
+    @property
     def is_proximal(self) -> bool:
         return isinstance(self.penalty, ProximalPenalty)
 
@@ -165,7 +169,7 @@ class Term(SmoothTerm):
         """`value`, at a point that rounding may have left just outside a constraint."""
         weights, nudge = self._weights(theta), 4 * jnp.finfo(theta.dtype).eps
         value = self._value(weights)
-        if getattr(self.penalty, "is_finite", False):
+        if self.is_finite:
             return value
         # Its projection meets any bound exactly. One on a sum or a norm may be missed either way.
         nearest = lax.stop_gradient(self)._prox(
