@@ -167,3 +167,14 @@ def test_a_long_one_spoils_no_derivative_in_float32(case):
                     for h in (1e-3, -1e-3)
                 )
             assert abs(gradient @ way - (up - down) / 2e-3) < 0.02 * np.linalg.norm(gradient)
+
+
+def test_a_bound_moves_it_in_the_columns_that_a_penalty_links(float64):
+    def weights(upper):
+        linked = lgx.Quadratic(0.05 * (np.eye(3) + 1))
+        bounds = lgx.Bounds(upper=jnp.array([upper, np.inf, np.inf]))
+        return lgx.fit(Z, y, n_classes=3, penalty=(linked, bounds)).model.weights
+
+    found, derivative = jax.jvp(weights, (0.01,), (1.0,))
+    assert found[:, 0].max() == 0.01
+    assert_close(derivative, (weights(0.0101) - weights(0.0099)) / 2e-4, 1e-5)

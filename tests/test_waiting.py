@@ -114,6 +114,16 @@ def test_a_call_means_the_same_inside_jit():
         assert_close(plain.model.weights, jitted.model.weights, 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strength", [dict(l2=0.01), dict(l1=0.01)], ids=str)
+def test_a_known_penalty_ends_a_fit_on_one_class_as_a_traced_one_does(strength):
+    known = jax.jit(lambda y: lgx.fit(X, y, **strength))(0 * y)
+    traced = jax.jit(lgx.fit)(X, 0 * y, **strength)
+    assert known.status == traced.status == lgx.Status.SEPARATED
+    assert known.steps == traced.steps
+    assert_close(known.model.bias, traced.model.bias, 1e-6)
+
+
 def test_a_signal_stops_a_fit_that_would_take_hours():
     options = dict(solver=lgx.GradientDescent(1e-3), tol=0.0, l2=0.0)
     separable = X[:, 0] > 0

@@ -113,7 +113,7 @@ def _on_the_active_set(change: _Change) -> tuple[Theta, Scalar, Theta | None]:
     held_dot = None if term is None or term.is_finite else change.of(bounded)[1]
     (of_loss, of_penalty, _), (*forces, value_dot) = change.of(conditions, held_dot)
     if has_own_shift(fixed):
-        theta_dot = _with_its_shift(change, active, forces)
+        theta_dot = _with_its_shift(change, active, forces, held_dot)
     else:
         is_ridge = fixed.loss.by_class and fixed.is_standard and fixed.penalty.is_smooth
         unknowns = (Contrasts if is_ridge else Unknowns)(active)
@@ -124,7 +124,7 @@ def _on_the_active_set(change: _Change) -> tuple[Theta, Scalar, Theta | None]:
     return theta_dot, value_dot, change.face and jnp.zeros_like(theta_dot)  # `v` had no part.
 
 
-def _with_its_shift(change: _Change, active: Mask, forces: list[Theta]) -> Theta:
+def _with_its_shift(change: _Change, active: Mask, forces: list[Theta], held_dot: Any) -> Theta:
     """A softmax's derivative. A free shift is found more exactly from the penalty's own slope."""
     optimum, fixed = change.optimum, change.optimum.objective
     follows = fixed.loss.without_absent(Unknowns(active).restrict(jnp.ones_like(optimum.theta))) > 0
@@ -132,7 +132,7 @@ def _with_its_shift(change: _Change, active: Mask, forces: list[Theta]) -> Theta
     free = free_columns(fixed, active) & optimum.differentiable
     theta_dot = unknowns.coefficients(_solve(change, unknowns, -unknowns.forces(*forces)), ~free)
     theta_dot = without_shift(fixed, theta_dot, free)
-    _, pull_dot = change.of(pull_at, theta_dot)
+    _, pull_dot = change.of(pull_at, theta_dot if held_dot is None else theta_dot + held_dot)
     return theta_dot + shift_against(change.objective, change.theta, pull_dot, free)
 
 

@@ -43,9 +43,11 @@ class Loop:
             and survey.null.variance.size <= _MOST_LINKED_CLASSES
         )
         # Under separation the objective may run to zero, so that no gap is small beside it.
-        self.least_size = (
-            survey.entropy * may_separate(objective, survey) if options.searches else 0
-        )
+        self.least_size: Any = 0
+        if options.searches:
+            self.least_size = survey.entropy * may_separate(objective, survey)
+        elif not objective.loss.by_class:  # A softmax's lone class has no loss from the start.
+            self.least_size = survey.entropy * survey.has_one_class
 
     @staticmethod
     def within(objective: Objective, survey: Survey, options: Options, carry: Array) -> "Loop":

@@ -45,9 +45,9 @@ def free_columns(objective: Objective, active: Mask) -> Columns:
     free = jnp.ones(len(objective.is_free_bias), bool)
     for prior in (term for term in objective.penalty.smooth if isinstance(term, PriorTerm)):
         free &= ~prior.is_posterior
-    return (
-        free if active is None else free & (objective.loss.without_absent(1 - active) == 0).all(0)
-    )
+    if active is None:
+        return free
+    return free & (objective.loss.without_absent(1 - active) == 0).all(0)
 
 
 def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
