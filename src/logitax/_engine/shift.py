@@ -58,7 +58,7 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
 def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> Theta:
     """`theta` after Newton's steps along the shift, which stop at any bound."""
     penalty, loss = objective.penalty, objective.loss
-    # These steps know nothing of the L1 norm's kinks, so they keep to the columns that have none.
+    # These steps do not stop at a kink. With no face, they keep to the columns that have no `l1`.
     free = free_columns(objective, active_at(penalty, 0 * theta if face is None else theta, face))
     stated, frame = _as_smooth(objective)
 
