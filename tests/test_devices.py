@@ -141,7 +141,9 @@ def test_a_gradient_taken_inside_pmap_is_averaged_like_any_other():
 @pytest.mark.parametrize("way", ["pmap", "shard_map", "explicit"])
 @pytest.mark.slow
 def test_a_grid_over_devices(way, capsys):
-    data, grid = rows(), np.logspace(-4, 0, 8, dtype="f4").reshape(4, 2)
+    # With so many rows, the lanes on a device form their Hessians in turn.
+    data, grid = rows(4000), np.logspace(-4, 0, 8, dtype="f4").reshape(4, 2)
+    grid[::2, 0] = 0
     local = functools.partial(sweep, *data, progress=way != "explicit")
     if way == "pmap":
         fits = jax.pmap(local)(grid)

@@ -1,5 +1,7 @@
 """`fit` under `jit`, `vmap` and `jax.export`."""
 
+import itertools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import reference
 from support import assert_close, breast_cancer, replaced, synthetic
 
 import logitax as lgx
+from logitax._core.lanes import one_lane_at_a_time
 
 X, y = synthetic()
 
@@ -47,6 +50,34 @@ def test_nested_maps_over_weights_labels_and_penalties():
         assert (
             reference.gap(fits[i, j, k], X, labels[j], l2=grid[k], sample_weight=weights[i]) < 1e-6
         )
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other devices run all lanes at once")
+def test_only_the_lanes_that_need_costly_work_get_it():
+    def lane(needed, x, shared):
+        return one_lane_at_a_time(lambda x, shared: (x * shared, x.sum() > 1), needed)(x, shared)
+
+    rng = np.random.default_rng(0)
+    needed, x, shared = rng.random((3, 4)) < 0.5, rng.random((4, 2)), rng.random((3, 2))
+    needed[1] = False
+    nested = jax.vmap(jax.vmap(lane, (0, 0, None)), (0, None, 0))
+    products, flags = jax.jit(nested)(needed, x, shared)
+    assert_close(products, needed[..., None] * x * shared[:, None], 1e-6)
+    assert (flags == needed & (x.sum(1) > 1)).all()
+
+
+@pytest.mark.slow
+def test_nested_lanes_that_need_different_numbers_of_hessians():
+    (X, y), grid = breast_cancer(), np.float32([0, 1e-7, 1e-4, -1, 1])
+    weights = np.random.default_rng(0).poisson(2, (2, len(y)))
+
+    def one(weight, l2):
+        return lgx.fit(X, y, l2=l2, sample_weight=weight)
+
+    fits = jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))(weights, grid)
+    assert fits.status.tolist() == 2 * [[lgx.Status.SEPARATED, 0, 0, lgx.Status.INVALID_INPUT, 0]]
+    for i, j in itertools.product((0, 1), (1, 2, 4)):
+        assert reference.gap(fits[i, j], X, y, l2=grid[j], sample_weight=weights[i]) < 1e-6
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ proposes such points until it seems near the optimum, and often a ridge then pro
 Otherwise an *examination* finds the Newton step. That bounds the gap, and is the next trial. On
 tall data the first are *subsampled*: they read only some of the rows, and often prove enough.
 
-Under `vmap` a lane that is due for an examination waits for the others, so that they all pay for a
-Hessian together.
+Under `vmap` a lane that is due for an examination waits for the others, so that they are all
+examined together.
 """
 
 from typing import Any, NamedTuple

@@ -105,7 +105,9 @@ def examine(
             objective, survey, point, inquiry, free, searching, enabled, jnp.maximum(strict, _NEAR)
         )
     else:
-        step, inquiry = step_by_matrix(objective, survey, point, inquiry, free, searching, sampled)
+        step, inquiry = step_by_matrix(
+            objective, survey, point, inquiry, free, searching, enabled, sampled
+        )
 
     theta, growing = point.theta, None
     if searching is not None:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.kernels import totals
+from .._core.lanes import one_lane_at_a_time
 from .._core.tolerances import tolerances
 from .._objective import Objective, Point, Survey
 from .._penalties import Mask, Scalar, Theta
@@ -87,6 +88,7 @@ def step_by_matrix(
     inquiry: Inquiry,
     free: Mask,
     searching: Any,
+    enabled: Any,
     sampled: Any,
 ) -> tuple[Step, Inquiry]:
     """For a smooth objective whose Hessian is formed."""
@@ -96,7 +98,8 @@ def step_by_matrix(
         basis = jnp.where(
             searching & (inquiry.searches == 0), first_basis(objective, theta, True) * free, basis
         )
-    step = step_in_basis(objective, survey, point, basis, inquiry.damping, sampled)
+    find = one_lane_at_a_time(step_in_basis, enabled) if objective.form.by_lane else step_in_basis
+    step = find(objective, survey, point, basis, inquiry.damping, sampled)
     jitter = jnp.maximum(
         inquiry.damping * jnp.where(step.failed, JITTER_GROWTH, 1 / JITTER_GROWTH), least
     )

@@ -28,6 +28,7 @@ _LEAST_SAMPLE = 8192  # Rows.
 _LEAST_STRIDE, _LEAST_STRIDE_TO_EXAMINE = 8, 16  # A larger sample does not repay its steps.
 _FEW_COLUMNS, _VERY_FEW_COLUMNS = 256, 128  # Get correlations at any cost; with fewer rows too.
 _HESSIANS = 4  # About this many finish a fit.
+_LEAST_FOR_A_LANE = 1e5  # A cheaper Hessian takes less time than launching its kernels.
 _SMALLEST_SET, _LARGEST_SPARSE_SET = 128, 4000  # Columns. Longer vectors get XLA's slower sums.
 _MOST_COPIED = 2**23  # Entries of a dense working set.
 
@@ -44,6 +45,7 @@ class Form:
         row_span: whether the first step solves the problem in the span of its few rows.
         stride: if not zero, the first step solves the problem on rows this far apart.
         by_class: whether, with no `matrix`, each class's own Hessian preconditions a softmax.
+        by_lane: whether the lanes of a `vmap` form a `matrix` in turn, and only if they need it.
     """
 
     correlation: bool
@@ -53,6 +55,7 @@ class Form:
     row_span: bool = False
     stride: int = 0
     by_class: bool = False
+    by_lane: bool = False
 
     @property
     def of_a_pass(self) -> "Form":
@@ -121,6 +124,7 @@ def choose_form(problem: Problem, axis_name: AxisName, has_head_start: bool) -> 
         row_span,
         stride * (is_ridge and stride >= _LEAST_STRIDE),
         by_class,
+        by_lane=axis_name is None and newton >= _HESSIANS * _LEAST_FOR_A_LANE,
     )
 
 
