@@ -162,6 +162,16 @@ class Likelihood(Module):
         """
         return theta
 
+    def balance_by(self, theta: Array, weights: Array) -> Array:
+        """`balance` to a weighted mean of zero, which leaves the least `weights * theta**2`."""
+
+        def location(theta: Array, present: Array, mean: Array) -> Array:
+            shares = self.without_absent(weights)
+            total = shares.sum(0)
+            return jnp.where(total > 0, (shares / total * theta).sum(0), mean)
+
+        return self.balance(theta, location)
+
     def shift_free(self, gradient: Array, share: Array) -> Array:
         """The loss's gradient less its slope along such a shift, which can only be rounding.
 

@@ -9,6 +9,7 @@ makes Cholesky QR stable (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -309,8 +310,9 @@ def _damped(
     penalty, limits, q = objective.penalty, tolerances(theta.dtype), len(basis)
     if (blur := penalty.blur(theta, for_a_step=True)) is None:
         return model
-    vectors, contrasts, blur = basis.reshape(q, -1), _contrasts(objective, basis), blur.ravel()
-    contrasts = contrasts.reshape(q, -1)
+    # A plain mean would lend the damping of a stiffly held class to all the others.
+    contrasts = jax.vmap(objective.loss.balance_by, (0, None))(basis, blur).reshape(q, -1)
+    vectors, blur = basis.reshape(q, -1), blur.ravel()
     ridge = penalty.diagonal_part()
     whole, in_loss, slope, curvature = totals(
         blur * vectors**2,

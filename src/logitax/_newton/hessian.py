@@ -162,7 +162,7 @@ class Hessian(NamedTuple):
         if not (self.objective.penalty.smooth and loss.by_class):
             return floor * vector
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
-        return loss.balance(floor * loss.balance(vector)) + SHIFT_SHARE * floor * vector
+        return floor * (loss.balance_by(vector, floor) + SHIFT_SHARE * vector)
 
     def system(self, active: Mask) -> System:
         """For the `active` coefficients. Its products go through X, and its residual is of all."""
