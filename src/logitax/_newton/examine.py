@@ -16,6 +16,7 @@ from .._core.tolerances import tolerances
 from .._designs import Block
 from .._objective import Objective, Point, Rows, Survey
 from .._penalties import Recession, Scalar, Theta
+from .along_step import best_length, beyond_the_model
 from .gap import logit_rounding, or_infinite
 from .separation import (
     OVERLAP_DECREMENT,
@@ -29,10 +30,6 @@ from .separation import (
 from .step import Inquiry, Step, checked_by_rows, step_by_matrix, step_by_products
 
 _NEAR = 2e-6  # The relative decrement below which a step may be the last.
-_LOOK_AHEAD = 4  # Steps that a penalty's curvature must last for its model to be trusted.
-_LEAST_HOLD = 1e-4  # Of a column's own curvature: what is left beside a correlation of 0.9999.
-_SLOPE_ROUNDINGS = 16  # By which a penalty's slope may miss its forecast.
-_LEAST_SQUARE = 1e-6  # Stands in for an empty column's mean square.
 
 
 class Examination(NamedTuple):
@@ -122,7 +119,13 @@ def examine(
         step, inquiry = checked_by_rows(step, effect.slope, survey, point, inquiry, searching)
     direction, decrement, exact, allowance = *step[:3], step.allowance
     if not all(term.is_quadratic for term in stated.smooth):
-        allowance += _beyond_the_model(objective, survey, point, direction)
+        allowance += beyond_the_model(objective, survey, point, direction)
+        if stated.is_convex:
+            length = best_length(objective.penalty, theta, direction, decrement, enabled)
+            step = step._replace(
+                direction=length * direction,
+                kinked=None if step.kinked is None else length * step.kinked,
+            )
 
     exact &= survey.is_in_range
     exact &= loss.is_log_loss | (was_convexified == 0)
@@ -155,7 +158,7 @@ def examine(
     # A step that is mostly the gradient's rounding may be along a dependence not yet found.
     remainder = effect.fourth_moment / 4 + step.removable
     exam = Examination(
-        direction, step.kinked, decrement, or_infinite(bound), exact, remainder, existence
+        step.direction, step.kinked, decrement, or_infinite(bound), exact, remainder, existence
     )
     return exam, inquiry._replace(feasible=jnp.int32(feasible), failed=jnp.int32(inquiry.failed))
 
@@ -193,16 +196,3 @@ def _effect_on_rows(
         )
 
     return _Effect(*objective.design.reduce(visit, objective.rows, sampled))
-
-
-def _beyond_the_model(objective: Objective, survey: Survey, point: Point, step: Theta) -> Scalar:
-    """What may be gained where a penalty's curvature fades within a few steps, as |w|'s does."""
-    penalty, theta = objective.penalty, point.theta
-    ahead, slope = theta + _LOOK_AHEAD * step, penalty.smooth_gradient(theta)
-    forecast, found = penalty.curve(theta, ahead - theta), penalty.smooth_gradient(ahead) - slope
-    rounding = jnp.abs(slope) + jnp.abs(penalty.stiffness(theta) * theta)
-    shortfall = jnp.abs(forecast) / 2 - jnp.sign(forecast) * found
-    shortfall = jnp.maximum(shortfall - _SLOPE_ROUNDINGS * jnp.finfo(theta.dtype).eps * rounding, 0)
-    # Only the loss and the ridge then hold a coefficient, and correlated columns hardly do.
-    held = _LEAST_HOLD * point.size * jnp.maximum(survey.squares, _LEAST_SQUARE) + penalty.l2
-    return (shortfall * shortfall / held).sum()

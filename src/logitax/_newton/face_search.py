@@ -10,15 +10,14 @@ face, and moves the subgradient up the Lagrangian's dual. The first is that of L
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.control import select, while_loop
 from .._core.tolerances import tolerances
 from .._objective import Point, Survey
 from .._penalties import Theta
+from .along_step import first_zero
 from .face import Face
 from .hessian import Hessian
 from .lasso_step import find_face
@@ -36,7 +35,6 @@ _UNBOUNDED = 100  # A decrement of this many objectives shows a face without a m
 _REACH = 10  # The longest move, in units of the largest coefficient.
 _DAMPING_FACTOR, _MOST_DAMPING = 10, 1e-2  # Up and down, as in Marquardt (1963).
 _MOST_CANCELLATION = 10  # The last solve's decrement, over the whole step's energy.
-_VANISHED, _MOST_BISECTIONS = 10, 40  # A line search ends once the slope is this much smaller.
 _CONCEDED = 2e-4  # Of the default tolerance for each solve, and so a tenth of it after the most.
 
 
@@ -199,7 +197,7 @@ class _Search:
             of_dual = ((theta - there.theta) * (target.subgradient - s.subgradient)).sum()
             return jnp.where(s.on_face, of_dual, ((pulled + length * change + force) * move).sum())
 
-        length, at_end = _first_zero(slope, move.dtype, self.unfinished(s) & ~is_true)
+        length, at_end = first_zero(slope, move.dtype, self.unfinished(s) & ~is_true)
         new = select(is_true, target, select(s.on_face & (cut < 1), s, along(length)))
 
         damped = s.damping * (hessian.diagonal * move * move).sum()
@@ -244,27 +242,3 @@ class _Search:
         rounding = (4 * self.eps) ** 2 * (self.curvature * theta * theta).sum()
         conceded = _CONCEDED * tolerances(theta.dtype).default_tol * self.point.size * (4 + solves)
         return self.tolerance(energy) + rounding + conceded
-
-
-def _first_zero(
-    slope: Callable[[Array], Array], dtype: DTypeLike, enabled: Bool[Array, ""]
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """A length up to one at which a rising `slope` has all but vanished, and the slope at one.
-
-    It errs past a kink, not short of it, so that the next step sees the new face.
-    """
-
-    def unfinished(state: tuple) -> Array:
-        _, _, at_upper, count = state
-        is_steep = at_upper > -at_start / _VANISHED
-        return enabled & (at_start < 0) & is_steep & (count < _MOST_BISECTIONS)
-
-    def bisect(state: tuple) -> tuple:
-        lower, upper, at_upper, count = state
-        at_middle = slope(middle := (lower + upper) / 2)
-        halves = (middle, upper, at_upper), (lower, middle, at_middle)
-        return *select(at_middle < 0, *halves), count + 1
-
-    at_start, at_end = jax.vmap(slope)(jnp.array([0, 1], dtype))
-    start = 0 * at_end, jnp.ones_like(at_end), at_end, jnp.int32(0)
-    return while_loop(unfinished, bisect, start, enabled)[1], at_end
