@@ -41,6 +41,29 @@ def test_a_penalty_whose_curvature_fades_is_not_trusted_from_nearby():
         assert result.loss / best - 1 <= result.optimality + 1e-6
 
 
+@pytest.mark.parametrize("empty_columns", [0, thorough(260)])
+@pytest.mark.slow
+def test_a_rounded_lasso_on_a_softmax_with_near_twins(empty_columns):
+    """One class is held very stiffly where its weight is near zero, and the others are not."""
+    converged = 0
+    for seed, width in itertools.product(range(10), (1e-5, 1e-6, 1e-8)):
+        both, labels = synthetic(250, 4, k=3, seed=seed)
+        twins = np.float32(np.c_[both[:, :3], both[:, 0] + 0.01 * both[:, 3]])
+        twins = np.pad(twins, ((0, 0), (0, empty_columns)))  # Too many for a Hessian.
+        best = lgx.fit(twins, labels, n_classes=3, l1=0.05).model
+        swapped = np.r_[3, 1, 2, 0, 4 : twins.shape[1]]
+        start = lgx.SoftmaxRegression(best.weights[:, swapped], best.bias)
+        result = fit_quietly(twins, labels, n_classes=3, penalty=RoundedLasso(width), init=start)
+        values = [
+            reference.objective(each, twins, labels)
+            + 0.05 * np.hypot(width, np.float64(each.weights)).sum()
+            for each in (result.model, best)
+        ]
+        assert values[0] / values[1] - 1 <= result.optimality
+        converged += bool(result.converged)
+    assert converged >= 24
+
+
 def test_a_lasso_started_on_the_worse_of_two_near_twins_moves_to_the_better():
     for seed in range(20):
         both, labels = synthetic(300, 2, seed=seed)
@@ -76,6 +99,18 @@ def test_a_saddle_is_not_converged():
     for angle in np.linspace(0, 3, 25):
         turn = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
         result = fit_quietly(turn, [1, 0], loss_fn=loss_fn, use_bias=False)
+        assert not result.converged or result.loss < 1.001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kinked", [dict(l1=0.0), thorough(dict(penalty=lgx.Bounds(-1e4, 1e4)))])
+def test_nor_is_a_saddle_between_correlated_columns(kinked):
+    def loss_fn(z, y):
+        return 1 + y * (1 + jnp.cos(z)) + (1 - y) * z * z
+
+    for difference in 1e-1, 1e-2, 3e-3, 1e-3:
+        rows = [[difference, -difference], [1, 1]]
+        result = fit_quietly(rows, [1, 0], loss_fn=loss_fn, use_bias=False, **kinked)
         assert not result.converged or result.loss < 1.001
 
 

@@ -48,8 +48,8 @@ class Tolerances(NamedTuple):
         exact_dependence: the curvature below which a combination of columns is taken as exactly
             zero. It is measured in a whitened basis, which resolves about eps * eigenvalue_floor.
         slight_share: the share of a unit vector in such a combination that may be rounding.
-        downward_curvature: the negative curvature that the user's own loss or penalty may have at
-            a minimum. Less would be lost in the rounding of a Hessian that is singular.
+        downward_curvature: the negative curvature that the user's own loss may have at a minimum,
+            as a share of the rows' own along that direction. Less may be their rounding.
     """
 
     eps: float

@@ -18,6 +18,7 @@ from .._penalties import Theta
 
 JITTER_GROWTH = 32  # After a factorisation has failed.
 _MOST_ITERATIONS = 2000
+_UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 _MOST_ELIMINATED = 256  # Unknowns. With more, LAPACK is the faster.
 
 
@@ -117,10 +118,18 @@ class System(NamedTuple):
         of a `vmap` that is not `enabled` keeps no other waiting.
         """
 
-        def measure(x: Theta, decrement: Array, residual: Theta, error: Theta) -> tuple:
-            return totals(residual * error)[0], tolerance(decrement)
+        end = _conjugate_gradients(self, rhs, _by_size(tolerance), enabled)
+        # A size far below zero is the preconditioner's rounding, and says nothing of the residual.
+        return Solution(end.x, end.decrement, jnp.abs(end.size) <= end.wanted, end.residual)
 
-        return _conjugate_gradients(self, rhs, measure, enabled)
+    def curves_upward(self, probe: Theta, enabled: Any) -> Bool[Array, ""]:
+        """Whether a solve meets no negative curvature, which it must to reduce a part along any.
+
+        One that runs out of iterations has missed only an eigenvalue that is smaller than the
+        largest by about their number squared (Kuczyński and Woźniakowski, 1992).
+        """
+        measure = _by_size(lambda decrement: jnp.full_like(decrement, _UNMET))
+        return _conjugate_gradients(self, probe, measure, enabled).size >= -_UNMET
 
     def solve_for_a_derivative(
         self, rhs: Theta, least_share: Any = 1, in_full: bool = True
@@ -145,7 +154,11 @@ class System(NamedTuple):
         return scale * _conjugate_gradients(self, unit, measure, True).x
 
 
-def _conjugate_gradients(system: System, rhs: Theta, measure: Callable, enabled: Any) -> Solution:
+def _by_size(tolerance: Callable[[Array], Array]) -> Callable:
+    return lambda x, decrement, residual, error: (totals(residual * error)[0], tolerance(decrement))
+
+
+def _conjugate_gradients(system: System, rhs: Theta, measure: Callable, enabled: Any) -> _Descent:
     """`measure` gives the residual's size, and the size that would end the solve."""
     # Exact arithmetic needs one iteration for each unknown. Far past that, rounding has won.
     most = min(16 * rhs.size, _MOST_ITERATIONS)
@@ -175,6 +188,4 @@ def _conjugate_gradients(system: System, rhs: Theta, measure: Callable, enabled:
     if not system.is_long:
         first = system.precondition(rhs)
         start = start._replace(direction=first, size=totals(rhs * first)[0], turns=zero)
-    end = while_loop(unfinished, iterate, start, enabled)
-    # A size far below zero is the preconditioner's rounding, and says nothing of the residual.
-    return Solution(end.x, end.decrement, jnp.abs(end.size) <= end.wanted, end.residual)
+    return while_loop(unfinished, iterate, start, enabled)

@@ -1,7 +1,6 @@
 """Telling a minimum from a saddle, for an objective that need not be convex."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool
 
 from .._core.arrays import fixed_noise
@@ -10,35 +9,23 @@ from .._objective import Objective, Survey
 from .._penalties import Theta
 from .face import Face
 from .hessian import hessian_at
-from .linear import System
-
-_UNMET = 1e-10  # The squared part of a probe along a direction, below which it could be missed.
 
 
 def is_local_minimum(
     objective: Objective, survey: Survey, theta: Theta, face: Face | None, enabled: Bool[Array, ""]
 ) -> Bool[Array, ""]:
-    """Whether no direction on the face curves downward, beyond rounding.
-
-    Conjugate gradients cannot reduce a residual along such a direction without meeting it.
-    """
-    hessian, _ = hessian_at(objective, survey, theta)
+    """Whether no direction on the face curves downward, beyond rounding."""
+    loss, limits = objective.loss, tolerances(theta.dtype)
+    # Row by row. A share of the diagonal would hide a saddle between correlated columns.
+    lenient = loss.convexified(jnp.asarray(limits.downward_curvature, theta.dtype))
+    objective, matrix = objective.replace(loss=lenient), objective.form.matrix
+    hessian = hessian_at(objective, survey, theta, matrix, limits.curvature_floor)[0].kept_convex()
+    # A shift of all classes is flat, and would only hold the solve up.
+    noise = fixed_noise(theta.shape, theta.dtype) * jnp.sqrt(hessian.diagonal)
+    probe = loss.shift_free(noise, hessian.diagonal)
     if face is None:
-        active = objective.penalty.active(theta)
-        unit = jnp.where(
-            (hessian.diagonal > 0) & (active is None or active), lax.rsqrt(hessian.diagonal), 0
-        )
-        times = hessian.times
+        system = hessian.system(objective.penalty.active(theta))
     else:
-        unit = lax.rsqrt(1 + face.steps * hessian.diagonal)
-        jacobian = face.jacobian(objective.penalty)
-
-        def times(vector: Theta) -> Theta:
-            return face.product(jacobian, hessian.times, vector)
-
-    system = System(
-        lambda x: unit * times(unit * x) + tolerances(theta.dtype).downward_curvature * x,
-        lambda residual: residual,
-    )
-    noise = fixed_noise(theta.shape, theta.dtype)
-    return system.solve(noise, lambda d: jnp.full_like(d, _UNMET), enabled).accurate
+        system = face.system(hessian)
+        probe = face.jacobian(objective.penalty)(jnp.sqrt(face.steps) * probe)
+    return system.curves_upward(probe, enabled)
