@@ -129,6 +129,37 @@ def test_failed_lanes_contribute_exactly_nothing():
     assert (by_row[1:3] == 0).all()
 
 
+def noisy_loss(logits, labels, noise):
+    return jax.nn.softplus(logits + noise) - labels * logits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda s, m: dict(penalty=lgx.Quadratic(s, mean=m), standardize=True),
+        lambda s, m: dict(l2=s, loss_fn=noisy_loss, row_data=jnp.full(200, m)),
+        thorough(lambda s, m: dict(penalty=lgx.Prior(s, mean=m))),
+        thorough(lambda s, m: dict(l2=s, loss_fn=lambda z, y: noisy_loss(s * z, y, m))),
+    ],
+)
+def test_nor_does_a_lane_with_nan_in_its_own_loss_or_penalty(options):
+    X, y = synthetic()
+
+    def total(shared, means):
+        def lane(mean):
+            result = lgx.fit(shared[0], y, sample_weight=shared[1], **options(shared[2], mean))
+            return jnp.where(result.converged, result.loss + readout(result.model), 0)
+
+        return jax.vmap(lane)(means).sum()
+
+    shared, gradient = (X, np.ones(200), 0.9), jax.jit(jax.grad(total))
+    twice = gradient(shared, jnp.array([0.1, 0.1]))
+    for invalid in np.nan, np.inf:
+        once = gradient(shared, jnp.array([0.1, invalid]))
+        assert_close([2 * each for each in once], list(twice), 1e-4)
+
+
 @pytest.mark.slow
 def test_redundant_columns_and_rows_leave_the_derivative_of_predictions_alone():
     X, y = synthetic()

@@ -91,7 +91,12 @@ def _derivatives(
     (theta, _, v), usable = outputs, optimum.differentiable
     # A failed lane's numbers could overflow, and at zero a norm has no derivative.
     face = optimum.face and Face(*(jnp.where(usable, x, 1) for x in (v, optimum.face.steps)))
-    change = _Change(problem, tangents[0], optimum, jnp.where(usable, theta, 0), face)
+    tangent = tangents[0]
+    if not problem.is_standard:
+        # A NaN in the user's own loss or penalty cannot be replaced, and zero times it would reach
+        # what the lanes of a `vmap` share. X is safe from it, and too large to copy for each lane.
+        tangent = jax.tree.map(lambda dot: jnp.where(usable, dot, 0), tangent).replace(X=tangent.X)
+    change = _Change(problem, tangent, optimum, jnp.where(usable, theta, 0), face)
     follow = _on_the_active_set if optimum.objective.penalty.is_smooth_on_faces else _along_the_face
     return outputs, jax.tree.map(lambda dot: jnp.where(usable, dot, 0), follow(change))
 
