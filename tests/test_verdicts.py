@@ -350,6 +350,8 @@ def test_sizes_that_no_machine_holds_are_refused():
         with pytest.raises(ValueError, match="the limit is"):
             lgx.fit(X, y, **options)
     with pytest.raises(ValueError, match="the limit is"):
+        lgx.fit_path(X, y, 1000, max_steps=10**7, history=True)
+    with pytest.raises(ValueError, match="the limit is"):
         lgx.fit_path(X, y, 10**10)
 
 

@@ -20,6 +20,7 @@ from .._objective import Objective, Problem, Survey
 from .._penalties import Penalty, Term
 
 _MOST_LAMBDAS = 10**6
+_MOST_KEPT = 2**31 - 1  # Coefficients and steps of history, over a whole path.
 # As in glmnet (Friedman, Hastie and Tibshirani, 2010): the last penalty over the first, with more
 # columns than rows and with fewer, and the `l1_ratio` below which the first stops growing.
 _WIDE_DEPTH, _DEPTH, _LEAST_RATIO = 1e-2, 1e-4, 1e-3
@@ -65,7 +66,7 @@ class Grid(Module):
 
 
 def read_grid(
-    problem: Problem, lambdas: Any, l1_ratio: Any, factor: Any, varied: int, progress: bool
+    problem: Problem, lambdas: Any, l1_ratio: Any, factor: Any, varied: int, options: Options
 ) -> Grid:
     dtype, d = problem.dtype, problem.X.shape[1]
     if isinstance(lambdas, int | np.integer):
@@ -76,6 +77,8 @@ def read_grid(
             raise ValueError(
                 f"`lambdas` must be a 1-d grid or a static int, not of shape {lambdas.shape}."
             )
+    kept = size * (problem.size + options.history)
+    as_count(kept, "lambdas * (coefficients + history)", 0, _MOST_KEPT)
     if l1_ratio is not None and (l1_ratio := read_floats(l1_ratio, "l1_ratio", dtype)).ndim:
         raise ValueError("`l1_ratio` must be a scalar. To try several values, use `jax.vmap`.")
     factor = read_floats(factor, "penalty_factor", dtype)
@@ -83,7 +86,7 @@ def read_grid(
         raise ValueError(f"`penalty_factor` must have shape () or ({d},), not {factor.shape}.")
     if factor.ndim and problem.penalize_bias:
         raise ValueError("`penalize_bias=True` needs a scalar `penalty_factor`.")
-    grid = Grid(lambdas, l1_ratio, factor, size, varied, progress)
+    grid = Grid(lambdas, l1_ratio, factor, size, varied, options.progress)
     if is_outside_any_trace((problem, grid)):
         _check_values(grid)
     return grid

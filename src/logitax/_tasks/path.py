@@ -149,9 +149,7 @@ def read_request(
         fit_options["penalty"] = (*as_penalties(fit_options.get("penalty"), "penalty"), *varied)
     call = read_arguments(X, y, **fit_options)
     check_order(call.encoder, call.names, penalty_factor=labels_of(penalty_factor))
-    grid = read_grid(
-        call.problem, lambdas, l1_ratio, penalty_factor, len(varied), call.options.progress
-    )
+    grid = read_grid(call.problem, lambdas, l1_ratio, penalty_factor, len(varied), call.options)
     if grid.factor.ndim and not varied:  # The form is chosen by the strengths' shapes.
         zeros = np.zeros(grid.factor.shape, call.problem.dtype)
         net = jax.tree.map(lambda _: zeros, call.problem.penalty)
