@@ -72,6 +72,41 @@ def test_the_pull_of_a_lasso_moves_it(float64, bounds):
     assert_close(jax.jacfwd(weights)(0.005), expected, 1e-5)
 
 
+BY_CLASS, LINKS = np.float32([[1], [0.1], [2.3], [1.6]]) * np.ones(3, "f4"), np.eye(3) + 0.5
+
+
+@pytest.mark.parametrize(
+    ("l1", "l2", "links", "bounded"),
+    [
+        (BY_CLASS, 1.0, None, False),
+        thorough(1.0, BY_CLASS, None, False),
+        thorough(1.0, 1.0, None, True),
+        thorough(1.0, 0.0, LINKS, False),
+    ],
+)
+def test_no_other_has_a_lower_penalty_under_a_weak_lasso(l1, l2, links, bounded):
+    table, labels = synthetic(300, 3, k=4)
+    scale = np.float32([[1e2, 1e3, 1e4]])
+
+    @jax.jit
+    def weights(s):
+        penalty = lgx.Bounds(-3.0, 3.0) if bounded else None
+        penalty = penalty if links is None else lgx.Quadratic(s * np.float32(links))
+        fit = lgx.fit(table * scale, labels, n_classes=4, l1=s * l1, l2=s * l2, penalty=penalty)
+        return fit.model.weights * scale, fit
+
+    def penalty(w):
+        return (l1 * np.abs(w) + l2 * w * w / 2 + (0 if links is None else w @ links * w / 2)).sum()
+
+    derivative, fit = jax.jacrev(weights, has_aux=True)(1e-6)
+    found = np.float64(fit.model.weights)
+    assert fit.converged
+    for shift in np.r_[np.eye(3), -np.eye(3)] * 1e-3 / scale:
+        assert penalty(found + shift) > penalty(found)
+    assert not np.asarray(derivative)[found == 0].any()
+    assert np.abs(derivative).max() * 1e-6 < 1e-4  # The shift does not depend on a common factor.
+
+
 def test_its_variance_spoils_no_draw_and_no_error_of_a_bias(float64):
     def inferred(X):
         model = lgx.fit(X, y, n_classes=3, l2=1e-4).model

@@ -85,15 +85,15 @@ def conclude(
     inquiry: Any,
     helps: bool = True,
 ) -> Conclusion:
-    point, bound, penalty = s.point, s.bound, objective.penalty
+    point, bound, face, penalty = s.point, s.bound, inquiry.face, objective.penalty
     tol = options.tolerance(bound.dtype)
     if not (objective.is_convex or (objective.form.matrix and penalty.is_smooth)):
         # At a saddle the step vanishes too. Only a Cholesky factor would have shown that.
-        is_minimum = is_local_minimum(objective, survey, point.theta, inquiry.face, bound < jnp.inf)
+        is_minimum = is_local_minimum(objective, survey, point.theta, face, bound < jnp.inf)
         bound = jnp.where(is_minimum, bound, jnp.inf)
     if objective.loss.by_class:
         is_proven = s.is_uninterrupted & (bound <= tol * point.size)
-        point = _with_best_shift(objective, options, point, inquiry.face, is_proven)
+        point, face = _with_best_shift(objective, options, point, face, is_proven)
 
     attained, separated = (
         s.existence == each.value for each in (Existence.ATTAINED, Existence.SEPARATED)
@@ -121,7 +121,7 @@ def conclude(
     return Conclusion(
         result=(coefficients, status, s.steps, optimality, s.history),
         point=point,
-        face=inquiry.face,
+        face=face,
         existence=s.existence,
         direction=jnp.where(separated, inquiry.witness, 0),
         gap=s.estimate,
@@ -133,21 +133,21 @@ def conclude(
 
 def _with_best_shift(
     objective: Objective, options: Options, point: Point, face: Face | None, is_proven: Array
-) -> Point:
+) -> tuple[Point, Face | None]:
     """A weak penalty's slope along a shift of all classes is too small for a solver to follow."""
     penalty, theta = objective.penalty, point.theta
     if objective.is_standard:
-        best = objective.best_shift(theta)
+        best, its_face = objective.best_shift(theta), face
         if penalty.is_smooth and options.solver.has_curvature:  # Its steps had no such part.
-            return point._replace(theta=best)
+            return point._replace(theta=best), face
     elif has_own_shift(objective):
-        best = of_least_penalty(objective, theta, face)
+        best, its_face = of_least_penalty(objective, theta, face)
         rise = penalty.stated_value(best) - penalty.value(theta)
         is_proven &= rise <= jnp.finfo(theta.dtype).eps * point.size / 2
     else:
-        return point
+        return point, face
     shifted = point.penalised(penalty, -1)._replace(theta=best).penalised(penalty)
-    return select(is_proven, shifted, point)
+    return select(is_proven, (shifted, its_face), (point, face))
 
 
 def with_derivatives(

@@ -19,6 +19,7 @@ from .._objective import Objective
 from .._penalties import Mask, Penalty, PriorTerm, Theta
 
 Columns = Bool[Array, " p"]
+PerColumn = Float[Array, " p"]
 
 _ROUNDINGS = 16  # Of a penalty's value, or of its slope summed over the classes.
 _MOST_STEPS = 12  # One does for a quadratic penalty, and a group lasso takes a few.
@@ -31,10 +32,16 @@ def has_own_shift(objective: Objective) -> bool:
     return is_softmax and penalty.is_smooth_on_faces and not penalty.is_elastic_net
 
 
-def pull_at(objective: Objective, theta: Theta) -> Theta:
-    """The penalty's slope in its own coordinates. It is whole in the `free_columns`."""
-    penalty, frame = _as_smooth(objective)
-    return penalty.slope(frame.to_user(theta))
+def pull_at(objective: Objective, theta: Theta) -> PerColumn:
+    """The penalty's slope along each shift, in its own coordinates. It is whole in a free one."""
+    penalty, frame = _as_smooth(objective, theta)
+    loss, at = objective.loss, frame.to_user(theta)
+    pull = _summed(loss, at, penalty.smooth_gradient(at))
+    if penalty.l1 is None:
+        return pull
+    # Equal strengths must cancel exactly, since the rest may be far weaker.
+    above, below = (_summed(loss, at, penalty.l1 * side) for side in (at > 0, at < 0))
+    return pull + (above - below)
 
 
 def free_columns(objective: Objective, active: Mask) -> Columns:
@@ -55,28 +62,65 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
     return change - free * shift
 
 
-def of_least_penalty(objective: Objective, theta: Theta, face: Face | None) -> Theta:
-    """`theta` after Newton's steps along the shift, which stop at any bound."""
-    penalty, loss = objective.penalty, objective.loss
-    # These steps do not stop at a kink. With no face, they keep to the columns that have no `l1`.
-    free = free_columns(objective, active_at(penalty, 0 * theta if face is None else theta, face))
-    stated, frame = _as_smooth(objective)
+def of_least_penalty(
+    objective: Objective, theta: Theta, face: Face | None
+) -> tuple[Theta, Face | None]:
+    """`theta` after steps along the shift, which stop at any bound, and the face that it is on.
+
+    It is a primal-dual active set method (Hintermüller, Ito and Kunisch, 2002). Each column alone
+    finds whether a kink of the L1 norm holds it, and the others then take Newton's step together.
+    """
+    penalty, loss, (stated, frame) = objective.penalty, objective.loss, _as_smooth(objective, theta)
+    l1 = None if stated.l1 is None else loss.without_absent(stated.l1 + jnp.zeros_like(theta))
+    active, has_l1 = active_at(penalty, theta, face), False
+    if l1 is not None and active is not None:  # A column of zeros may be a dropped group's.
+        active, has_l1 = active | ((theta == 0) & (l1 > 0) & theta.any(0)), l1.any(0)
+    movable = free_columns(objective, active)
+
+    def shifted(theta: Theta, shift: Theta) -> Theta:
+        back = penalty.project(theta + shift) - (theta + shift)
+        back = _in_each_class(loss, theta, back.max(0, initial=0) + back.min(0, initial=0))
+        return penalty.project(theta + (shift + back))
 
     def step(state: tuple[Theta, Array]) -> tuple[Theta, Array]:
-        theta, left = state
-        at = frame.to_user(theta)
-        slopes = stated.slope(at)
-        terms = (jnp.abs(slopes) + jnp.abs(stated.stiffness(at) * at)).sum(0)
+        (theta, left), free, has_changed = state, movable, False
+        if l1 is not None:
+            shift = jnp.where(movable & has_l1, _each_alone(stated, loss, frame.to_user(theta)), 0)
+            theta = shifted(theta, frame.from_user(_in_each_class(loss, theta, shift)))
+            free &= ~((theta == 0) & (l1 > 0)).any(0)
+            has_changed = (jnp.sign(theta) != jnp.sign(state[0])).any()
+        at, pull = frame.to_user(theta), pull_at(objective, theta)
+        terms = (jnp.abs(stated.smooth_gradient(at)) + jnp.abs(stated.stiffness(at) * at)).sum(0)
         # Along a singular matrix's null space, rounding alone would make a long step.
-        rounding = _ROUNDINGS * tolerances(theta.dtype).eps * terms
-        is_pulled = free & (jnp.abs(loss.without_absent(slopes).sum(0)) > rounding)
-        moved = theta + shift_against(objective, theta, slopes, is_pulled)
-        back = penalty.project(moved) - moved
-        back = _in_each_class(loss, theta, back.max(0, initial=0) + back.min(0, initial=0))
-        return penalty.project(moved + back), jnp.where(is_pulled.any(), left - 1, 0)
+        is_pulled = free & (jnp.abs(pull) > _ROUNDINGS * tolerances(theta.dtype).eps * terms)
+        theta = shifted(theta, shift_against(objective, theta, pull, is_pulled))
+        return theta, jnp.where(is_pulled.any() | has_changed, left - 1, 0)
 
-    start = _balanced_if_harmless(objective, theta, free), jnp.int32(_MOST_STEPS)
-    return while_loop(lambda state: state[1] > 0, step, start, penalty)[0]
+    start = _balanced_if_harmless(objective, theta, movable & ~jnp.asarray(has_l1))
+    best, _ = while_loop(lambda state: state[1] > 0, step, (start, jnp.int32(_MOST_STEPS)), penalty)
+    if l1 is None or face is None:
+        return best, face
+    subgradient = _with_whole_l1(penalty, theta).l1 * jnp.where(best == 0, 0.5, jnp.sign(best))
+    v = jnp.where((best == 0) == (theta == 0), face.v, best + face.steps * subgradient)
+    return best, face._replace(v=v)
+
+
+def _each_alone(penalty: Penalty, loss: Likelihood, at: Theta) -> PerColumn:
+    """The best shift of each column if the others stay. With no smooth part, a weighted median.
+
+    Between two kinks the model is stationary at a point that falls as the kinks rise, and the
+    minimum is where the two cross.
+    """
+    slope, curvature = (
+        _summed(loss, at, f(at)) for f in (penalty.smooth_gradient, penalty.stiffness)
+    )
+    strengths = loss.without_absent(penalty.l1 + jnp.zeros_like(at))
+    kinks, strengths = lax.sort((-at, strengths), dimension=0)
+    passed = jnp.pad(lax.cumsum(strengths), ((1, 0), (0, 0)))
+    ahead = jnp.pad(lax.cumsum(strengths, reverse=True), ((0, 1), (0, 0)))
+    slopes = slope + (passed - ahead)
+    stationary = jnp.where(slopes == 0, 0, -slopes / curvature)
+    return jnp.minimum(stationary, jnp.pad(kinks, ((0, 1), (0, 0)), constant_values=jnp.inf)).max(0)
 
 
 def _balanced_if_harmless(objective: Objective, theta: Theta, free: Columns) -> Theta:
@@ -91,14 +135,14 @@ def _balanced_if_harmless(objective: Objective, theta: Theta, free: Columns) -> 
     return jnp.where(is_centred & (penalty.stated_value(guess) <= before + rounding), guess, theta)
 
 
-def shift_against(objective: Objective, theta: Theta, force: Theta, free: Columns) -> Theta:
+def shift_against(objective: Objective, theta: Theta, force: PerColumn, free: Columns) -> Theta:
     """The shift whose pull cancels a `force`, which is given as in `pull_at`. It is linear."""
-    penalty, frame = _as_smooth(objective)
+    penalty, frame = _as_smooth(objective, theta)
     operands = penalty, objective.loss, frame.to_user(theta), force, free
     penalty, loss, at, force, free = vary_like(operands, operands)
 
-    def summed(values: Theta) -> Float[Array, " p"]:
-        return jnp.where(free, loss.without_absent(values + jnp.zeros_like(at)).sum(0), 0)
+    def summed(values: Theta) -> PerColumn:
+        return jnp.where(free, _summed(loss, at, values), 0)
 
     fixed, point = lax.stop_gradient((penalty, at))
     linking = tuple(term for term in fixed.smooth if not term.is_diagonal)
@@ -113,14 +157,26 @@ def shift_against(objective: Objective, theta: Theta, force: Theta, free: Column
         system = System(lambda x: unit * product(unit * x), lambda residual: residual)
         return unit * system.solve_for_a_derivative(unit * rhs)
 
-    shift = symmetric_solve(product, -summed(force), solve)
+    shift = symmetric_solve(product, jnp.where(free, -force, 0), solve)
     return frame.from_user(_in_each_class(loss, at, shift))
+
+
+def _summed(loss: Likelihood, like: Theta, values: Array) -> PerColumn:
+    return _in_each_class(loss, like, values).sum(0)
 
 
 def _in_each_class(loss: Likelihood, like: Theta, shift: Array) -> Theta:
     return loss.without_absent(jnp.broadcast_to(shift, like.shape))
 
 
-def _as_smooth(objective: Objective) -> tuple[Penalty, Frame]:
+def _as_smooth(objective: Objective, like: Theta) -> tuple[Penalty, Frame]:
+    """The penalty in its own coordinates, with no kinks but those of its `l1`."""
     penalty, frame = objective.penalty_as_stated()
-    return penalty.on_a_face(), frame
+    return _with_whole_l1(penalty, like).on_a_face(), frame
+
+
+def _with_whole_l1(penalty: Penalty, like: Theta) -> Penalty:
+    """Of the built-in terms, only an `l1` for each class is both finite and diagonal."""
+    if (term := penalty.proximal) is None or not (term.is_finite and term.is_diagonal):
+        return penalty
+    return penalty.replace(l1=term.gradient(1 + 0 * like), proximal=None)
