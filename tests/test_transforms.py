@@ -188,6 +188,15 @@ def test_export():
     assert_close(exported.call(arrays[0][:7]), lgx.predict_proba(result.model, X[:7]), 1e-6)
 
 
+@pytest.mark.slow
+def test_export_of_a_sweep_of_any_length():
+    X, y = synthetic(600, 20)
+    sweep = jax.jit(jax.vmap(lambda l2: lgx.fit(X, y, l2=l2)))
+    grid = jax.ShapeDtypeStruct(jax.export.symbolic_shape("lanes"), np.float32)
+    fits = jax.export.export(sweep)(grid).call(np.float32([0, 0.1]))
+    assert fits.converged.all() and reference.gap(fits[0], X, y) < 1e-6
+
+
 @pytest.mark.parametrize(
     ("rows", "mapped"), [(10**5, "l2"), (10**6, "l2"), (10**5, "sample_weight")]
 )

@@ -64,6 +64,19 @@ def test_a_rounded_lasso_on_a_softmax_with_near_twins(empty_columns):
     assert converged >= 24
 
 
+@pytest.mark.slow
+def test_a_wall_whose_slope_overflows_at_the_end_of_a_step():
+    class Wall(lgx.SmoothPenalty):
+        def value(self, weights):
+            return jnp.exp(1000 * (jnp.stack([weights, -weights]) - 0.3)).sum() / 1000
+
+    result = lgx.fit(X, y, penalty=Wall(), solver=lgx.Newton())
+    assert result.converged and result.steps < 30
+    assert_close(
+        result.model.weights, lgx.fit(X, y, penalty=lgx.Bounds(-0.3, 0.3)).model.weights, 2e-2
+    )
+
+
 def test_a_lasso_started_on_the_worse_of_two_near_twins_moves_to_the_better():
     for seed in range(20):
         both, labels = synthetic(300, 2, seed=seed)

@@ -28,7 +28,7 @@ def one_lane_at_a_time(function: Callable[..., T], needed: Bool[Array, ""]) -> C
 
     @alone.def_vmap
     @numpy_promotion()
-    def in_lanes(size: int, batched: list[Any], needed: Array, args: Any) -> tuple[T, Any]:
+    def in_lanes(size: Any, batched: list[Any], needed: Array, args: Any) -> tuple[T, Any]:
         axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, batched[1])
 
         def at_once(_: Array, args: Any) -> T:
@@ -36,8 +36,9 @@ def one_lane_at_a_time(function: Callable[..., T], needed: Bool[Array, ""]) -> C
 
         # The lanes of an outer `vmap` take turns too. Lanes on several devices stay where they are.
         in_turn = jax.custom_batching.sequential_vmap(functools.partial(_each, call, batched[1]))
-        on_cpu = at_once if mesh_of(args).auto_axes or not size else in_turn
-        needed = jnp.broadcast_to(needed, size)
+        can_queue = isinstance(size, int) and size > 0 and not mesh_of(args).auto_axes
+        on_cpu = in_turn if can_queue else at_once
+        needed = jnp.broadcast_to(needed, (size,))
         found = lax.platform_dependent(needed, args, cpu=on_cpu, default=at_once)
         return found, jax.tree.map(lambda _: True, found)
 

@@ -60,7 +60,7 @@ def first_zero(
 
     def unfinished(state: tuple) -> Array:
         _, _, at_upper, count = state
-        is_steep = at_upper > -at_start / _VANISHED
+        is_steep = ~(at_upper <= -at_start / _VANISHED)  # It is NaN beyond a barrier.
         return enabled & (at_start < 0) & is_steep & (count < _MOST_BISECTIONS)
 
     def bisect(state: tuple) -> tuple:
@@ -70,5 +70,5 @@ def first_zero(
         return *select(at_middle < 0, *halves), count + 1
 
     at_start, at_end = jax.vmap(slope)(jnp.array([0, 1], dtype))
-    start = 0 * at_end, jnp.ones_like(at_end), at_end, jnp.int32(0)
+    start = jnp.zeros_like(at_end), jnp.ones_like(at_end), at_end, jnp.int32(0)
     return while_loop(unfinished, bisect, start, enabled)[1], at_end

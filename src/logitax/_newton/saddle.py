@@ -19,7 +19,7 @@ def is_local_minimum(
     # Row by row. A share of the diagonal would hide a saddle between correlated columns.
     lenient = loss.convexified(jnp.asarray(limits.downward_curvature, theta.dtype))
     objective, matrix = objective.replace(loss=lenient), objective.form.matrix
-    hessian = hessian_at(objective, survey, theta, matrix, limits.curvature_floor)[0].kept_convex()
+    hessian = hessian_at(objective, survey, theta, matrix)[0].kept_convex()
     # A shift of all classes is flat, and would only hold the solve up.
     noise = fixed_noise(theta.shape, theta.dtype) * jnp.sqrt(hessian.diagonal)
     probe = loss.shift_free(noise, hessian.diagonal)
