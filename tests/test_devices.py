@@ -248,16 +248,21 @@ def test_a_loss_and_clusters_trace_under_an_explicit_mesh():
 @pytest.mark.slow
 @pytest.mark.parametrize("split", ["rows", thorough("strengths")])
 @pytest.mark.parametrize(
-    "penalty", [lambda s: lgx.GroupLasso(s, [0, 0, 1, 1, 2]), thorough(lgx.Prior)]
+    "options",
+    [
+        lambda s: dict(penalty=lgx.GroupLasso(s, [0, 0, 1, 1, 2])),
+        thorough(lambda s: dict(penalty=lgx.Prior(s))),
+        thorough(lambda s: dict(l1=s * np.float32([[1] * 5, [0.5] * 5, [0.7] * 5]) / 4)),
+    ],
 )
-def test_a_gradient_through_a_softmaxs_penalty_under_shard_map(penalty, split):
+def test_a_gradient_through_a_softmaxs_penalty_under_shard_map(options, split):
     (X, y), strengths = synthetic(k=3), np.float32([0.01, 0.02, 0.03, 0.04])
     axis_name, of_rows = ("i", jax.P("i")) if split == "rows" else (None, jax.P())
     of_strengths = jax.P() if split == "rows" else jax.P("i")
 
     def weights(strengths, X, y, axis_name=axis_name):
         fit = functools.partial(lgx.fit, X, y, n_classes=3, axis_name=axis_name)
-        return jax.vmap(lambda s: fit(penalty=penalty(s)).model.weights[0, 0])(strengths)
+        return jax.vmap(lambda s: fit(**options(s)).model.weights[0, 0])(strengths)
 
     def gradient(function):
         return jax.jit(jax.grad(lambda s: function(s, X, y).sum()))(strengths)

@@ -205,7 +205,9 @@ class Custom(Likelihood):
 def _only(sound: Bool[Array, " rows"], rows: Any) -> Any:
     """A `sound` row stands in for the others, whose derivatives would be zero times infinity."""
     first = sound.argmax(keepdims=True)
-    return jax.tree.map(lambda x: jnp.where(sound, x, lax.stop_gradient(x).take(first, -1)), rows)
+    return jax.tree.map(
+        lambda x: jnp.where(sound, x, jnp.take(lax.stop_gradient(x), first, -1)), rows
+    )
 
 
 def _finite(x: Array) -> Array:
