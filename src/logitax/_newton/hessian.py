@@ -162,7 +162,11 @@ class Hessian(NamedTuple):
         if not (self.objective.penalty.smooth and loss.by_class):
             return floor * vector
         # The solve must then find the shift of all classes, along which the loss adds no rounding.
-        return floor * (loss.balance_by(vector, floor) + SHIFT_SHARE * vector)
+        # A class that the penalty holds stiffly marks that shift, so that it damps no other.
+        hold = self.objective.penalty.stiffness(self.theta) + self.preconditioner.data.mean(0)
+        hold = jnp.broadcast_to(hold, vector.shape)
+        of_contrasts = loss.shift_free(floor * loss.balance_by(vector, hold), hold)
+        return of_contrasts + SHIFT_SHARE * floor * vector
 
     def system(self, active: Mask) -> System:
         """For the `active` coefficients. Its products go through X, and its residual is of all."""
