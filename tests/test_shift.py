@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, fit_quietly, rare_amounts, synthetic, thorough
+from support import assert_close, fit_quietly, gap_to_float64, rare_amounts, synthetic, thorough
 
 import logitax as lgx
 
@@ -155,6 +155,15 @@ def test_a_mean_pulls_it_against_a_group_lasso(float64):
 def smoothness(strength):
     differences = np.diff(np.eye(16), axis=0)
     return lgx.Quadratic(strength * differences.T @ differences)
+
+
+def test_a_prior_holds_a_class_without_rows_on_unscaled_columns():
+    for seed in range(4):
+        table, labels = synthetic(400, 16, k=3, seed=seed)
+        table, prior = np.float32((table + 3) * np.logspace(-1, 3, 16)), lgx.Prior(1e-3)
+        result = fit_quietly(table, labels, penalty=prior, n_classes=4)
+        assert result.converged
+        assert gap_to_float64(result, table, labels, penalty=prior) < 1e-6
 
 
 @pytest.mark.slow

@@ -142,9 +142,14 @@ def _contrasts(objective: Objective, basis: Basis) -> Basis:
     return jnp.moveaxis(objective.loss.balance(jnp.moveaxis(basis, 0, -1)), -1, 0)
 
 
-def _loss_part(objective: Objective, basis: Basis) -> Basis:
-    """A weak penalty makes a shift long. Its rounding in the logits would swamp that penalty."""
-    return _contrasts(objective, basis) if _weighs_shifts(objective) else basis
+def _loss_part(objective: Objective, point: Point, basis: Basis) -> Basis:
+    """A weak penalty makes a shift long. Its rounding in the logits would swamp that penalty.
+
+    The move of a class that hardly curves is long too, so the others must take no share of it.
+    """
+    if not _weighs_shifts(objective):
+        return basis
+    return jax.vmap(objective.loss.balance_by, (0, None))(basis, point.variance[:, None])
 
 
 def step_in_basis(
@@ -176,7 +181,7 @@ def step_in_basis(
 
     # In the new basis, see which directions the factor has resolved.
     vectors = contract("ab,bp->ap", inverse * jnp.where(is_used, unit, 1), basis.reshape(q, -1))
-    in_logits = _loss_part(objective, vectors.reshape(basis.shape)).reshape(q, -1)
+    in_logits = _loss_part(objective, point, vectors.reshape(basis.shape)).reshape(q, -1)
     parts = inverse * unit * slope, inverse * inverse, in_logits * in_logits * measures.columns
     half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
     is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
@@ -219,7 +224,7 @@ def _measure(
     objective: Objective, survey: Survey, point: Point, basis: Basis, sampled: Any
 ) -> _Measures:
     loss, theta, q, eps = objective.loss, point.theta, len(basis), tolerances(basis.dtype).eps
-    contrasts, in_logits = _contrasts(objective, basis), _loss_part(objective, basis)
+    contrasts, in_logits = _contrasts(objective, basis), _loss_part(objective, point, basis)
 
     def visit(block: Block, rows: Rows) -> tuple:
         _, residual, variance, curvature = loss.terms(rows.logits(block, theta), rows.y)
