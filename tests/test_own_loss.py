@@ -10,9 +10,16 @@ import pytest
 import scipy.optimize
 import statsmodels.api as sm
 from jax.scipy.special import log_ndtr
-from scipy.special import expit
+from scipy.special import expit, logsumexp
 from sklearn.datasets import load_wine
-from support import assert_close, fit_quietly, synthetic, working_women
+from support import (
+    assert_close,
+    fit_quietly,
+    gap_to_float64,
+    rare_amounts,
+    synthetic,
+    working_women,
+)
 
 import logitax as lgx
 
@@ -62,6 +69,51 @@ def test_focal_loss_with_its_gamma_mapped_and_differentiated():
         assert_close(fit.loss, least_focal_loss(gamma).fun, 1e-6)
         lower, upper = (least_focal_loss(gamma + step).x[0] for step in (-0.01, 0.01))
         assert_close(slope, (upper - lower) / 0.02, 1e-2)
+
+
+def z_loss(factor):
+    """It keeps the logits near zero, and curves along their shift by only twice its factor."""
+    return lambda z, y: optax.softmax_cross_entropy(z, y) + factor * jax.nn.logsumexp(z, -1) ** 2
+
+
+@pytest.mark.slow
+def test_a_loss_that_barely_sees_the_shift_converges():
+    X, y = synthetic(400, 16, k=4)
+
+    def value(theta, factor):
+        z = np.c_[X, np.ones(400)] @ (theta := theta.reshape(4, 17)).T
+        total = logsumexp(z, 1)
+        losses = total - z[np.arange(400), y] + factor * total**2
+        return losses.mean() + 0.005 * (theta[:, :-1] ** 2).sum()
+
+    fit = jax.jit(lambda factor: lgx.fit(X, y, n_classes=4, l2=0.01, loss_fn=z_loss(factor)))
+    for factor in 1e-3, 1e-4:
+        result = fit(factor)
+        theta = np.float64(np.c_[result.model.weights, result.model.bias]).ravel()
+        least = scipy.optimize.minimize(value, theta, (factor,), jac="3-point", tol=1e-10).fun
+        assert result.converged and value(theta, factor) / least - 1 < 1e-8
+
+
+@pytest.mark.slow
+def test_the_derivative_in_a_factor_of_zero_that_would_see_the_shift(float64):
+    X, y = synthetic(k=3)
+
+    @jax.jit
+    def weights(factor):
+        options = dict(n_classes=3, l2=0.1, penalize_bias=True, loss_fn=z_loss(factor))
+        return lgx.fit(X, y, **options).model.weights
+
+    assert_close(jax.jacrev(weights)(0.0), (weights(1e-6) - weights(-1e-6)) / 2e-6, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_loss_of_classes_converges_where_some_are_nearly_certain():
+    for seed in range(4):
+        table, labels = rare_amounts(seed)
+        result = fit_quietly(
+            table, labels, n_classes=4, l2=0.1, loss_fn=optax.softmax_cross_entropy
+        )
+        assert result.converged and gap_to_float64(result, table, labels, l2=0.1) < 1e-6
 
 
 @pytest.mark.slow

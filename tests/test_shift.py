@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import assert_close, fit_quietly, gap_to_float64, rare_amounts, synthetic, thorough
 
@@ -33,11 +34,13 @@ CASES = dict(
     bounds=(lambda s: dict(l2=0.01, penalty=lgx.Bounds(-0.2 * s, 0.2)), 1, 0),
     matrix=(lambda s: dict(penalty=lgx.Prior(0.01 * s * np.eye(4))), 1, 0),
     groups=(lambda s: dict(penalty=lgx.GroupLasso(0.01 * s)), 1, 0),
+    loss=(lambda s: dict(l2=0.01 * UNEVEN**s, loss_fn=optax.softmax_cross_entropy), UNEVEN, 0),
 )
 
 
 @pytest.mark.parametrize(
-    "case", ["mean", "own", "bounds", *map(thorough, ["by_class", "prior", "matrix", "groups"])]
+    "case",
+    ["mean", "own", "bounds", *map(thorough, ["by_class", "prior", "matrix", "groups", "loss"])],
 )
 def test_it_is_that_of_least_penalty_and_has_the_right_derivative(float64, case):
     options, precision, mean = CASES[case]
@@ -189,11 +192,12 @@ WEAK = dict(
     groups=dict(penalty=lgx.GroupLasso(1e-5)),
     bounds=dict(l2=1e-3, penalty=lgx.Bounds(0.0)),
     mean=dict(penalty=lgx.Quadratic(1e-2 * (np.eye(16) + 1), 1e-5)),
+    loss=dict(l2=1e-4, loss_fn=optax.softmax_cross_entropy),
 )
 
 
 @pytest.mark.parametrize(
-    "case", ["prior", "bounds", *map(thorough, ["by_class", "groups", "mean"])]
+    "case", ["prior", "bounds", "loss", *map(thorough, ["by_class", "groups", "mean"])]
 )
 def test_a_long_one_spoils_no_derivative_in_float32(case):
     def held_out(weights, table, labels, **more):
@@ -222,3 +226,32 @@ def test_a_bound_moves_it_in_the_columns_that_a_penalty_links(float64):
     found, derivative = jax.jvp(weights, (0.01,), (1.0,))
     assert found[:, 0].max() == 0.01
     assert_close(derivative, (weights(0.0101) - weights(0.0099)) / 2e-4, 1e-5)
+
+
+STEPS = np.diff(np.eye(12, dtype="f4"), axis=0)
+STRENGTHS = 1.1 + np.cos(np.arange(48)).reshape(4, 12)
+KINKS = dict(
+    bounds=lambda t: dict(l2=1e-5, penalty=lgx.Bounds(-3e-3, 6e-4 * t)),
+    linked=lambda t: dict(
+        l2=1e-5, penalty=(lgx.Bounds(-3e-3, 6e-4 * t), lgx.Quadratic(1e-3 * STEPS.T @ STEPS))
+    ),
+    by_class=lambda t: dict(l1=1e-6 * STRENGTHS.astype(t.dtype) ** t),
+)
+
+
+@pytest.mark.parametrize("case", ["linked", *map(thorough, ["bounds", "by_class"])])
+def test_it_leaves_and_meets_kinks_that_the_solver_could_not_judge(float64, case):
+    @jax.jit
+    def weights(t, table, labels):
+        def of(t):
+            return 1e3 * lgx.fit(table, labels, n_classes=4, **KINKS[case](t)).model.weights
+
+        return jax.jvp(of, (t,), (jnp.ones_like(t),))
+
+    for seed in range(30):
+        table, labels = synthetic(400, 12, k=4, seed=seed)
+        table = np.float32(table * 1e3)
+        found, derivative = np.float64(weights(np.float32(1), table, labels))
+        up, down = (weights(np.float64(1 + h), np.float64(table), labels)[0] for h in (1e-6, -1e-6))
+        assert np.abs(found - up).max() < 3e-3
+        assert np.abs(derivative - (up - down) / 2e-6).max() < 3e-3

@@ -136,7 +136,7 @@ def _with_best_shift(
 ) -> tuple[Point, Face | None]:
     """A weak penalty's slope along a shift of all classes is too small for a solver to follow."""
     penalty, theta = objective.penalty, point.theta
-    if objective.is_standard:
+    if penalty.is_elastic_net:
         best, its_face = objective.best_shift(theta), face
         if penalty.is_smooth and options.solver.has_curvature:  # Its steps had no such part.
             return point._replace(theta=best), face

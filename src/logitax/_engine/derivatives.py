@@ -91,13 +91,15 @@ def _derivatives(
     (theta, _, v), usable = outputs, optimum.differentiable
     # A failed lane's numbers could overflow, and at zero a norm has no derivative.
     face = optimum.face and Face(*(jnp.where(usable, x, 1) for x in (v, optimum.face.steps)))
-    tangent = tangents[0]
+    tangent, fixed = tangents[0], optimum.objective
+    fixed = fixed.replace(loss=fixed.loss.changing_by(tangent.likelihood))
+    optimum = optimum._replace(objective=fixed)
     if not problem.is_standard:
         # A NaN in the user's own loss or penalty cannot be replaced, and zero times it would reach
         # what the lanes of a `vmap` share. X is safe from it, and too large to copy for each lane.
         tangent = jax.tree.map(lambda dot: jnp.where(usable, dot, 0), tangent).replace(X=tangent.X)
     change = _Change(problem, tangent, optimum, jnp.where(usable, theta, 0), face)
-    follow = _on_the_active_set if optimum.objective.penalty.is_smooth_on_faces else _along_the_face
+    follow = _on_the_active_set if fixed.penalty.is_smooth_on_faces else _along_the_face
     return outputs, jax.tree.map(lambda dot: jnp.where(usable, dot, 0), follow(change))
 
 
@@ -120,7 +122,7 @@ def _on_the_active_set(change: _Change) -> tuple[Theta, Scalar, Theta | None]:
     if has_own_shift(fixed):
         theta_dot = _with_its_shift(change, active, forces, held_dot)
     else:
-        is_ridge = fixed.loss.by_class and fixed.is_standard and fixed.penalty.is_smooth
+        is_ridge = fixed.loss.by_class and fixed.penalty.is_smooth
         unknowns = (Contrasts if is_ridge else Unknowns)(active)
         theta_dot = _solve(change, unknowns, -unknowns.forces(*forces))
     value_dot += ((of_loss + of_penalty) * theta_dot).sum()
@@ -133,7 +135,7 @@ def _with_its_shift(change: _Change, active: Mask, forces: list[Theta], held_dot
     """A softmax's derivative. A free shift is found more exactly from the penalty's own slope."""
     optimum, fixed = change.optimum, change.optimum.objective
     follows = fixed.loss.without_absent(Unknowns(active).restrict(jnp.ones_like(optimum.theta))) > 0
-    unknowns = ContrastsAndShift(active, follows)
+    unknowns = ContrastsAndShift(active, fixed.loss.unless_it_sees_shifts(follows))
     free = free_columns(fixed, active) & optimum.differentiable
     theta_dot = unknowns.coefficients(_solve(change, unknowns, -unknowns.forces(*forces)), ~free)
     theta_dot = without_shift(fixed, theta_dot, free)

@@ -5,6 +5,8 @@ loss's that a solve for both would miss the shift, or magnify its rounding. In t
 coordinates, and without the loss, it is well scaled.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -22,13 +24,12 @@ Columns = Bool[Array, " p"]
 PerColumn = Float[Array, " p"]
 
 _ROUNDINGS = 16  # Of a penalty's value, or of its slope summed over the classes.
-_MOST_STEPS = 12  # One does for a quadratic penalty, and a group lasso takes a few.
+_MOST_STEPS = 40  # One does for a quadratic penalty. Kinks that a matrix links can take dozens.
 
 
 def has_own_shift(objective: Objective) -> bool:
     """The elastic net's is known."""
-    loss, penalty = objective.loss, objective.penalty
-    is_softmax = bool(loss.by_class) and loss.is_log_loss
+    is_softmax, penalty = bool(objective.loss.by_class), objective.penalty
     return is_softmax and penalty.is_smooth_on_faces and not penalty.is_elastic_net
 
 
@@ -45,11 +46,11 @@ def pull_at(objective: Objective, theta: Theta) -> PerColumn:
 
 
 def free_columns(objective: Objective, active: Mask) -> Columns:
-    """Those whose shift no kink holds, given the `active` coefficients.
+    """Those whose shift neither the loss nor a kink holds, given the `active` coefficients.
 
     A posterior holds every shift firmly enough for the solve with the loss.
     """
-    free = jnp.ones(len(objective.is_free_bias), bool)
+    free = objective.loss.unless_it_sees_shifts(jnp.ones(len(objective.is_free_bias), bool))
     for prior in (term for term in objective.penalty.smooth if isinstance(term, PriorTerm)):
         free &= ~prior.is_posterior
     if active is None:
@@ -65,47 +66,89 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
 def of_least_penalty(
     objective: Objective, theta: Theta, face: Face | None
 ) -> tuple[Theta, Face | None]:
-    """`theta` after steps along the shift, which stop at any bound, and the face that it is on.
+    """`theta` after steps along the shift, and the face that it is then on.
 
-    It is a primal-dual active set method (Hintermüller, Ito and Kunisch, 2002). Each column alone
-    finds whether a kink of the L1 norm holds it, and the others then take Newton's step together.
+    It is an active set method. Each column alone finds whether a bound or a kink of the L1 norm
+    holds it. The others then take Newton's step together, until none meets a kink on its way. The
+    solver's own face is no guide, since so weak a pull may be below its rounding.
     """
     penalty, loss, (stated, frame) = objective.penalty, objective.loss, _as_smooth(objective, theta)
-    l1 = None if stated.l1 is None else loss.without_absent(stated.l1 + jnp.zeros_like(theta))
-    active, has_l1 = active_at(penalty, theta, face), False
-    if l1 is not None and active is not None:  # A column of zeros may be a dropped group's.
-        active, has_l1 = active | ((theta == 0) & (l1 > 0) & theta.any(0)), l1.any(0)
-    movable = free_columns(objective, active)
+    l1 = loss.without_absent(jnp.zeros_like(theta) + (0 if stated.l1 is None else stated.l1))
+    term, movable, box = penalty.proximal, free_columns(objective, None), _Box.of(penalty, theta)
+    if term is not None and not term.is_diagonal:  # A column of zeros may be a dropped group's.
+        is_kinked = (theta == 0) & (l1 > 0) & theta.any(0)
+        movable = free_columns(objective, is_kinked | jnp.asarray(active_at(penalty, theta, face)))
 
-    def shifted(theta: Theta, shift: Theta) -> Theta:
-        back = penalty.project(theta + shift) - (theta + shift)
-        back = _in_each_class(loss, theta, back.max(0, initial=0) + back.min(0, initial=0))
-        return penalty.project(theta + (shift + back))
+    def is_held(theta: Theta) -> Columns:
+        return _summed(loss, theta, box.touches(theta) | ((theta == 0) & (l1 > 0))) > 0
 
-    def step(state: tuple[Theta, Array]) -> tuple[Theta, Array]:
-        (theta, left), free, has_changed = state, movable, False
-        if l1 is not None:
-            shift = jnp.where(movable & has_l1, _each_alone(stated, loss, frame.to_user(theta)), 0)
-            theta = shifted(theta, frame.from_user(_in_each_class(loss, theta, shift)))
-            free &= ~((theta == 0) & (l1 > 0)).any(0)
-            has_changed = (jnp.sign(theta) != jnp.sign(state[0])).any()
-        at, pull = frame.to_user(theta), pull_at(objective, theta)
+    def step(state: tuple[Theta, Array, Array]) -> tuple[Theta, Array, Array]:
+        theta, was_stopped, left = state
+        if stated.l1 is not None or term is not None:
+            alone = _each_alone(stated, l1, loss, frame.to_user(theta))
+            is_due = movable & (l1.any(0) | is_held(theta)) & jnp.isfinite(alone) & ~was_stopped
+            theta = box.shifted(loss, frame, theta, jnp.where(is_due, alone, 0))
+        at, pull, held = frame.to_user(theta), pull_at(objective, theta), is_held(theta)
         terms = (jnp.abs(stated.smooth_gradient(at)) + jnp.abs(stated.stiffness(at) * at)).sum(0)
         # Along a singular matrix's null space, rounding alone would make a long step.
-        is_pulled = free & (jnp.abs(pull) > _ROUNDINGS * tolerances(theta.dtype).eps * terms)
-        theta = shifted(theta, shift_against(objective, theta, pull, is_pulled))
-        return theta, jnp.where(is_pulled.any() | has_changed, left - 1, 0)
+        is_pulled = jnp.abs(pull) > _ROUNDINGS * tolerances(theta.dtype).eps * terms
+        is_pulled &= movable & ~held
+        shift = _against(objective, theta, is_pulled * pull, movable & ~held)
+        best = box.keeping(jnp.sign(theta) * (l1 > 0)).shifted(loss, frame, theta, shift)
+        has_changed = (held != is_held(state[0])) | (theta * state[0] < 0).any(0) | was_stopped
+        left = jnp.where((is_pulled | has_changed).any(), left - 1, 0)
+        return best, (is_held(best) & ~held).any(), left
 
-    start = _balanced_if_harmless(objective, theta, movable & ~jnp.asarray(has_l1))
-    best, _ = while_loop(lambda state: state[1] > 0, step, (start, jnp.int32(_MOST_STEPS)), penalty)
-    if l1 is None or face is None:
-        return best, face
-    subgradient = _with_whole_l1(penalty, theta).l1 * jnp.where(best == 0, 0.5, jnp.sign(best))
-    v = jnp.where((best == 0) == (theta == 0), face.v, best + face.steps * subgradient)
-    return best, face._replace(v=v)
+    start = _balanced_if_harmless(objective, theta, movable & ~l1.any(0) & ~is_held(theta))
+    start = start, jnp.bool_(False), jnp.int32(_MOST_STEPS)
+    best, *_ = while_loop(lambda state: state[2] > 0, step, start, penalty)
+    return best, face and _moved(face, penalty, box, theta, best)
 
 
-def _each_alone(penalty: Penalty, loss: Likelihood, at: Theta) -> PerColumn:
+class _Box(NamedTuple):
+    """The least and the most that each coefficient may be."""
+
+    lower: Theta
+    upper: Theta
+
+    @staticmethod
+    def of(penalty: Penalty, like: Theta) -> "_Box":
+        ends, term = (jnp.full_like(like, end) for end in (-jnp.inf, jnp.inf)), penalty.proximal
+        return _Box(*(ends if term is None or term.is_finite else map(term.prox, ends)))
+
+    def touches(self, theta: Theta) -> Bool[Array, "k p"]:
+        return (theta == self.lower) | (theta == self.upper)
+
+    def keeping(self, signs: Theta) -> "_Box":
+        lower = jnp.where(signs > 0, jnp.maximum(self.lower, 0), self.lower)
+        return _Box(lower, jnp.where(signs < 0, jnp.minimum(self.upper, 0), self.upper))
+
+    def shifted(self, loss: Likelihood, frame: Frame, theta: Theta, shift: PerColumn) -> Theta:
+        """By a `shift` in the penalty's own coordinates, or exactly to the first limit."""
+        is_present = loss.without_absent(jnp.ones_like(theta)) > 0
+        down, up = ((limit - theta) / frame.scale for limit in self)
+        least = down.max(0, where=is_present, initial=-jnp.inf)
+        shift = jnp.clip(shift, least, up.min(0, where=is_present, initial=jnp.inf))
+        shift = _in_each_class(loss, theta, shift)
+        moved = jnp.clip(theta + frame.from_user(shift), *self)
+        return jnp.where(shift <= down, self.lower, jnp.where(shift >= up, self.upper, moved))
+
+
+def _moved(face: Face, penalty: Penalty, box: _Box, old: Theta, new: Theta) -> Face:
+    """The face of the `new` coefficients, from which their derivative learns what is held."""
+    is_stale = (new == 0) != (old == 0)
+    if penalty.proximal is not None and penalty.proximal.is_diagonal:
+        # What it held stays held, even if the last step fell a little short of that.
+        is_near = jnp.abs(face.split(penalty)[0] - new) <= tolerances(new.dtype).eps ** 0.5
+        is_stale = jnp.where(is_near, jnp.asarray(active_at(penalty, old, face)), True)
+    past = 1 + jnp.abs(new)
+    v = new + past * (new == box.upper) - past * (new == box.lower)
+    if (l1 := _with_whole_l1(penalty, new).l1) is not None:
+        v += face.steps * l1 * jnp.where(v == 0, 0.5, jnp.sign(v))
+    return face._replace(v=jnp.where(is_stale, v, face.v))
+
+
+def _each_alone(penalty: Penalty, l1: Theta, loss: Likelihood, at: Theta) -> PerColumn:
     """The best shift of each column if the others stay. With no smooth part, a weighted median.
 
     Between two kinks the model is stationary at a point that falls as the kinks rise, and the
@@ -114,8 +157,7 @@ def _each_alone(penalty: Penalty, loss: Likelihood, at: Theta) -> PerColumn:
     slope, curvature = (
         _summed(loss, at, f(at)) for f in (penalty.smooth_gradient, penalty.stiffness)
     )
-    strengths = loss.without_absent(penalty.l1 + jnp.zeros_like(at))
-    kinks, strengths = lax.sort((-at, strengths), dimension=0)
+    kinks, strengths = lax.sort((-at, l1), dimension=0)
     passed = jnp.pad(lax.cumsum(strengths), ((1, 0), (0, 0)))
     ahead = jnp.pad(lax.cumsum(strengths, reverse=True), ((0, 1), (0, 0)))
     slopes = slope + (passed - ahead)
@@ -137,6 +179,12 @@ def _balanced_if_harmless(objective: Objective, theta: Theta, free: Columns) -> 
 
 def shift_against(objective: Objective, theta: Theta, force: PerColumn, free: Columns) -> Theta:
     """The shift whose pull cancels a `force`, which is given as in `pull_at`. It is linear."""
+    shift = _in_each_class(objective.loss, theta, _against(objective, theta, force, free))
+    return objective.penalty_as_stated()[1].from_user(shift)
+
+
+def _against(objective: Objective, theta: Theta, force: PerColumn, free: Columns) -> PerColumn:
+    """The same in the penalty's own coordinates."""
     penalty, frame = _as_smooth(objective, theta)
     operands = penalty, objective.loss, frame.to_user(theta), force, free
     penalty, loss, at, force, free = vary_like(operands, operands)
@@ -157,8 +205,7 @@ def shift_against(objective: Objective, theta: Theta, force: PerColumn, free: Co
         system = System(lambda x: unit * product(unit * x), lambda residual: residual)
         return unit * system.solve_for_a_derivative(unit * rhs)
 
-    shift = symmetric_solve(product, jnp.where(free, -force, 0), solve)
-    return frame.from_user(_in_each_class(loss, at, shift))
+    return symmetric_solve(product, jnp.where(free, -force, 0), solve)
 
 
 def _summed(loss: Likelihood, like: Theta, values: Array) -> PerColumn:

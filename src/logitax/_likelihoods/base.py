@@ -96,6 +96,10 @@ class Likelihood(Module):
         """What the survey made of the `stated` likelihood, with the derivatives that it carries."""
         return self
 
+    def changing_by(self, tangent: "Likelihood") -> "Likelihood":
+        """With only so much known of it as holds after any small change in those numbers."""
+        return self
+
     # Forms that can be differentiated, to any order.
 
     @abc.abstractmethod
@@ -153,6 +157,10 @@ class Likelihood(Module):
 
     def without_absent(self, values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Zeros for the classes that do not compete."""
+        return values
+
+    def unless_it_sees_shifts(self, values: Array) -> Array:
+        """Zeros, if adding one number to all of a row's logits can change its loss."""
         return values
 
     def balance(self, theta: Array, location: Callable[..., Array] | None = None) -> Array:

@@ -80,12 +80,14 @@ class Custom(Likelihood):
         return jnp.where(sound, self._each(*_only(sound, (z, y))), value)
 
     def residual(self, z: Logits, y: Targets) -> Logits:
-        sound = jnp.isfinite(lax.stop_gradient(self._slope(z, y)))
-        sound = sound.all(0) if self.shape else sound
-        return jnp.where(sound, self._slope(*_only(sound, (z, y))), 0)
+        slope = lax.stop_gradient(self._slope(z, y))
+        sound = jnp.isfinite(slope).all(0) if self.shape else jnp.isfinite(slope)
+        error = self._rounding(z, slope)
+        return jnp.where(sound, self._slope(*_only(sound, (z, y))) - error, 0)
 
     def terms(self, z: Logits, y: Targets) -> Terms:
         loss, residual, variance = self._each(z, y), self._slope(z, y), self._majorant(z, y)
+        residual -= self._rounding(z, residual)
         sound = jnp.isfinite(loss + (residual + variance).reshape(-1, len(loss)).sum(0))
         return Terms(
             jnp.where(sound, loss, _FAULT),
@@ -106,9 +108,8 @@ class Custom(Likelihood):
     def contrast(self, curvature: Any, y: Targets, dz: Array) -> Array:
         if not self.shape:
             return dz
-        is_open = self.base.open_pairs(curvature[0], Annotated.plain(y))
-        mean = (is_open * dz).sum(-2, keepdims=True) / jnp.maximum(is_open.sum(0), 1)
-        return is_open * (dz - self.ignores_shifts * mean)
+        z, y = curvature[0], Annotated.plain(y)
+        return self.base.open_pairs(z, y) * self.base.contrast(self._anchor(z), y, dz)
 
     def weigh(self, curvature: Any, contrast: Array) -> Array:
         if not self.shape:
@@ -117,7 +118,8 @@ class Custom(Likelihood):
             return jax.vmap(self.weigh, (None, 0))(curvature, contrast)
         z, y, damping = curvature
         weighed = _finite(self._times(z, y, contrast)) + damping * contrast
-        return self.contrast(curvature, y, weighed)
+        weighed *= self.base.open_pairs(z, Annotated.plain(y))
+        return weighed - self._anchor(z) * weighed.sum(0)
 
     def convexified(self, amount: Array) -> "Custom":
         return self.replace(convexity=amount)
@@ -130,12 +132,24 @@ class Custom(Likelihood):
         """With `ignores_shifts` found on made-up rows. `infeasible` checks it on the real ones."""
         if not self.shape:
             return self
-        rows = jnp.arange(_PROBED_ROWS, dtype=self.convexity.dtype)
-        z = fixed_noise((*self.shape, _PROBED_ROWS), rows.dtype) * (1 + rows)
-        labels = rows % self.shape[0]
-        residual = self._slope(z, self._made_up(labels))
+        residual = self._probed_slope(self.function)
         is_seen = jnp.isfinite(residual).all(0).any()
         return self.replace(ignores_shifts=is_seen & _sums_to_zero(residual).all())
+
+    def changing_by(self, tangent: Likelihood) -> "Custom":
+        """A term whose factor is zero, such as a z-loss, sees shifts once that factor moves."""
+        assert isinstance(tangent, Custom)
+        if not (self.shape and jax.tree.leaves(tangent.function)):
+            return self
+        noise = jax.tree.map(
+            lambda dot: vary_like(fixed_noise(dot.shape, dot.dtype), dot), tangent.function
+        )
+        _, change = eqx.filter_jvp(self._probed_slope, (self.function,), (noise,))
+        stays = change is None or _sums_to_zero(change).all()
+        return self.replace(ignores_shifts=self.ignores_shifts & stays)
+
+    def unless_it_sees_shifts(self, values: Array) -> Array:
+        return jnp.where(self.ignores_shifts, values, jnp.zeros_like(values))
 
     def balance(self, theta: Array, location: Callable[..., Array] | None = None) -> Array:
         return jnp.where(self.ignores_shifts, self.base.balance(theta, location), theta)
@@ -148,6 +162,7 @@ class Custom(Likelihood):
         # has left to lose there is about its slope squared over its curvature.
         _, residual, variance, curvature = terms
         change, is_long = self.weigh(curvature, contrast), jnp.abs(contrast) > _LONG_STEP
+        is_long = is_long.any(0) if self.shape else is_long
         fades = is_long & (-change / residual >= 0.5) & (variance > 0)
         left = jnp.where(fades & (residual != 0), residual / variance * residual, 0)
         if not self.shape:
@@ -169,6 +184,25 @@ class Custom(Likelihood):
         held, logits = lax.map(holds, classes), self.base.pair_logits(z)
         held = jnp.where(held.any(0), held, logits == logits.max(0))
         return self.base.from_pairs(held / held.sum(0, dtype=z.dtype))
+
+    def _anchor(self, z: Logits) -> Logits:
+        """The classes' shares in a row's shift, or zeros if the loss sees that shift.
+
+        A nearly certain class takes it all. Its slope and curvature are differences of numbers near
+        one, so are mostly rounding, and are better found as minus the sum of the others'.
+        """
+        return self.unless_it_sees_shifts(self.base.probabilities(lax.stop_gradient(z)))
+
+    def _rounding(self, z: Logits, slope: Logits) -> Logits | float:
+        """What a slope has too much, where it should sum to zero and nearly does."""
+        if not self.shape:
+            return 0.0
+        return self._anchor(z) * jnp.where(_sums_to_zero(slope), slope.sum(0), 0)
+
+    def _probed_slope(self, function: Closure) -> Logits:
+        rows = jnp.arange(_PROBED_ROWS, dtype=self.convexity.dtype)
+        z = fixed_noise((*self.shape, _PROBED_ROWS), rows.dtype) * (1 + rows)
+        return self.replace(function=function)._slope(z, self._made_up(rows % self.shape[0]))
 
     def _each(self, z: Logits, y: Targets) -> PerRow:
         def of_one_row(*row: Any) -> Array:
@@ -197,9 +231,13 @@ class Custom(Likelihood):
         """By Gershgorin's theorem, a diagonal that bounds the row's Hessian on either side."""
         if not self.shape:
             return jnp.abs(self._times(z, y, jnp.ones_like(z)))
-        times = jax.linearize(lambda z: self._slope(z, y), z)[1]
-        units = jnp.eye(len(z), dtype=z.dtype)[..., None]
-        return lax.map(lambda unit: jnp.abs(times(unit + 0 * z)).sum(0), units)
+        times, anchor = jax.linearize(lambda z: self._slope(z, y), z)[1], self._anchor(z)
+
+        def size(unit: Array) -> PerRow:
+            column = times(unit + 0 * z)
+            return jnp.abs(column - anchor * column.sum(0)).sum(0)
+
+        return lax.map(size, jnp.eye(len(z), dtype=z.dtype)[..., None])
 
 
 def _only(sound: Bool[Array, " rows"], rows: Any) -> Any:

@@ -170,8 +170,10 @@ def step_in_basis(
     # Factorise, with each vector scaled to a curvature of one.
     own, size = diagonal_of(matrix), jnp.where(is_real, measures.size, 0)
     least = jnp.maximum(_LEAST_CURVATURE * size, (_LEAST_CURVATURE * slope) ** 2)
-    diagonal = jnp.maximum(own, least) if objective.is_convex else jnp.abs(own) + size + least
-    is_held_back = (own < least) & (slope != 0) & objective.is_convex
+    diagonal, is_held_back = jnp.maximum(own, least), (own < least) & (slope != 0)
+    if not objective.is_convex:  # Its curvature may cancel, so the jitter must cover a rounding.
+        diagonal = jnp.where(own > 0, own + limits.eps / limits.first_jitter * size, size - own)
+        diagonal += least
     is_used = diagonal > 1e3 * jnp.finfo(theta.dtype).tiny * measures.length
     unit = jnp.where(is_used, lax.rsqrt(diagonal), 0)
     own = 1 if objective.is_convex else jnp.where(is_used, own * unit * unit, 1)
@@ -186,7 +188,9 @@ def step_in_basis(
     half, growth, cancellation, flatness = totals(*parts, vectors * vectors * masses, axis=-1)
     is_resolved = ~failed & (is_linked == is_real) & (limits.first_jitter * growth < _MOST_JITTER)
     # A vector that cancels far and is still changing may be a dependence, and gets no step.
-    most = jnp.where(growth < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps)
+    most = jnp.where(
+        growth * own < _SETTLED_GROWTH, (_DOUBTFUL * limits.eps) ** -2, 10 / limits.eps
+    )
     is_resolved &= (~is_real | (cancellation < most)) & jnp.logical_not(is_lost)
     is_flat = jnp.where(is_real, flatness > _MOST_CANCELLATION, measures.moves > 0)
     if damping is not None:  # It may hold back a fading pair, which would then seem feasible.
@@ -196,7 +200,9 @@ def step_in_basis(
     rounding = ((measures.noise + jnp.abs(slack)) * unit) ** 2
     # Dependences go first. The noisiest go last, so that they are mixed into no other.
     order, magnified = jnp.argsort(flatness * growth * is_real), rounding * growth
-    growth = jnp.where(is_held_back, jnp.inf, growth - 1)
+    if not objective.is_convex:
+        is_held_back = jitter * growth > _MOST_JITTER
+    growth = jnp.where(is_held_back, jnp.inf, growth * own - 1)
     # Growth is the curvature that a vector sheds. A dependence sheds all that the loss gave it.
     is_doubtful = (slack != 0) | (growth > diagonal_of(measures.gram) * unit * unit / 2)
     # A long step along one dependence moves others a little, whose penalty may be far stronger.

@@ -47,10 +47,13 @@ class Contrasts(Unknowns):
             _, floor = in_turn(both, x)
             return self.multiply(objective, hessian.theta, hessian.curvature, x) + floor * x
 
+        def along_shift(values: Theta) -> Array:
+            return objective.loss.unless_it_sees_shifts(sum_over(values, 0))
+
         def precondition(residual: Theta) -> Theta:
             share, _ = in_turn(both, residual)
-            step = inverse(jnp.where(share > 0, residual - share * sum_over(residual, 0), 0))
-            return jnp.where(share > 0, step - sum_over(share * step, 0), 0)
+            step = inverse(jnp.where(share > 0, residual - share * along_shift(residual), 0))
+            return jnp.where(share > 0, step - along_shift(share * step), 0)
 
         return System(times, precondition, is_long=True).solve_for_a_derivative(rhs)
 
