@@ -186,7 +186,27 @@ def test_a_class_without_rows_is_not_dragged_along(absent):
         assert not result.model.weights[absent].any()
 
 
+class Positive(lgx.ProximalPenalty):
+    takes_step_per_weight = True
+
+    def value(self, weights):
+        return jnp.where((weights >= 0).all(), 0, jnp.inf)
+
+    def prox(self, weights, step):
+        return jnp.maximum(weights, 0)
+
+
+class Ball(lgx.ProximalPenalty):
+    def value(self, weights):
+        return jnp.where(jnp.linalg.norm(weights) <= 0.30001, 0, jnp.inf)
+
+    def prox(self, weights, step):
+        return weights * jnp.minimum(1, 0.3 / jnp.linalg.norm(weights))
+
+
 WEAK = dict(
+    positive=dict(l2=1e-3, penalty=Positive()),
+    ball=dict(l2=1e-4, penalty=Ball()),
     prior=dict(penalty=lgx.Prior(0.04)),
     by_class=dict(l2=np.outer([1, 1, 2, 2], np.full(16, 1e-4))),
     groups=dict(penalty=lgx.GroupLasso(1e-5)),
@@ -197,7 +217,8 @@ WEAK = dict(
 
 
 @pytest.mark.parametrize(
-    "case", ["prior", "bounds", "loss", *map(thorough, ["by_class", "groups", "mean"])]
+    "case",
+    ["prior", "loss", "positive", *map(thorough, ["bounds", "ball", "by_class", "groups", "mean"])],
 )
 def test_a_long_one_spoils_no_derivative_in_float32(case):
     def held_out(weights, table, labels, **more):

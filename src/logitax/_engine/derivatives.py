@@ -23,10 +23,9 @@ from .._newton import (
     Face,
     Unknowns,
     active_at,
-    balance,
     curvature_at,
     hessian_at,
-    multiply,
+    multiply_loss,
 )
 from .._objective import Objective, Problem, Survey
 from .._penalties import Mask, Scalar, Theta
@@ -134,13 +133,18 @@ def _on_the_active_set(change: _Change) -> tuple[Theta, Scalar, Theta | None]:
 def _with_its_shift(change: _Change, active: Mask, forces: list[Theta], held_dot: Any) -> Theta:
     """A softmax's derivative. A free shift is found more exactly from the penalty's own slope."""
     optimum, fixed = change.optimum, change.optimum.objective
-    follows = fixed.loss.without_absent(Unknowns(active).restrict(jnp.ones_like(optimum.theta))) > 0
-    unknowns = ContrastsAndShift(active, fixed.loss.unless_it_sees_shifts(follows))
+    classes = Unknowns(active)
+    unknowns = _and_shift(fixed, classes, classes.restrict(jnp.ones_like(optimum.theta)))
     free = free_columns(fixed, active) & optimum.differentiable
     theta_dot = unknowns.coefficients(_solve(change, unknowns, -unknowns.forces(*forces)), ~free)
     theta_dot = without_shift(fixed, theta_dot, free)
     _, pull_dot = change.of(pull_at, theta_dot if held_dot is None else theta_dot + held_dot)
     return theta_dot + shift_against(change.objective, change.theta, pull_dot, free)
+
+
+def _and_shift(objective: Objective, classes: Unknowns, is_free: Array) -> ContrastsAndShift:
+    follows = objective.loss.without_absent(is_free) > 0
+    return ContrastsAndShift(None, classes, objective.loss.unless_it_sees_shifts(follows))
 
 
 def _along_the_face(change: _Change) -> tuple[Theta, Scalar, Theta]:
@@ -152,27 +156,32 @@ def _along_the_face(change: _Change) -> tuple[Theta, Scalar, Theta]:
     objective, fixed = change.objective, change.optimum.objective
     theta, face = change.theta, change.face
 
-    def conditions(objective: Objective, theta: Theta) -> tuple[Theta, Scalar, Theta]:
+    def conditions(objective: Objective, theta: Theta) -> tuple[list[Theta], Scalar, Theta]:
         penalty = objective.penalty
-        slope = objective.loss_slope(theta) + penalty.smooth_gradient(theta)
-        return slope, objective.mean_loss(theta) + penalty.value(theta), face.split(penalty)[0]
+        slopes = [objective.loss_slope(theta), penalty.smooth_gradient(theta)]
+        return slopes, objective.mean_loss(theta) + penalty.value(theta), face.split(penalty)[0]
 
-    (slope, _, _), (slope_dot, value_dot, prox_dot) = change.of(conditions)
-    jacobian, root = face.jacobian(objective.penalty), jnp.sqrt(face.steps)
-    curvature = curvature_at(objective, theta)
+    ((slope, _), _, _), ((of_loss, of_penalty), value_dot, prox_dot) = change.of(conditions)
+    unknowns, curvature = AlongFace(None, face, objective.penalty), curvature_at(objective, theta)
     # Linearised, since some designs' products have a step that cannot be transposed.
-    times = jax.linearize(lambda v: multiply(objective, theta, curvature, v), 0 * theta)[1]
-    along = jacobian(prox_dot / root)
-    across = prox_dot - root * jacobian(along)
-    force = -slope_dot - times(across) + along / root + across / face.steps
-    unknowns = AlongFace(None, face, change.optimum.face)
-    x = _solve(change, unknowns, jacobian(root * balance(fixed, force)))
-    theta_dot = across + balance(fixed, root * jacobian(x))
-    subgradient_dot = -slope_dot - times(theta_dot)
+    times = jax.linearize(lambda v: multiply_loss(objective, curvature, v), 0 * theta)[1]
+    along = unknowns.restrict(prox_dot)
+    across = prox_dot - unknowns.restrict(along)
+    of_loss += times(across)
+    of_penalty += objective.penalty.curve(theta, across)
+    forces = of_loss, of_penalty - (along + across) / face.steps
+    if fixed.loss.by_class:
+        whole = _and_shift(fixed, unknowns, lax.stop_gradient(face).leaves_free(fixed.penalty))
+        move = whole.coefficients(_solve(change, whole, -whole.forces(*forces)))
+    else:
+        move = unknowns.restrict(_solve(change, unknowns, -unknowns.forces(*forces)))
+    theta_dot = across + move
+    subgradient_dot = -(of_loss + times(move) + of_penalty + objective.penalty.curve(theta, move))
 
     # What the kinked part adds. Where it has no slope, the coefficients do not move.
-    whole = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty))
-    slope += jnp.nan_to_num(whole - objective.penalty.smooth_gradient(theta))
+    smooth = objective.penalty.smooth_gradient(theta)
+    kinked = jax.grad(objective.penalty.value)(vary_like(theta, objective.penalty)) - smooth
+    slope += smooth + jnp.nan_to_num(kinked)
     value_dot += (slope * theta_dot).sum()
     return theta_dot, value_dot, theta_dot + face.steps * subgradient_dot
 

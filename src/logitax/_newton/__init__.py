@@ -22,4 +22,4 @@ from .preconditioner import assuming_even_curvature
 from .saddle import is_local_minimum
 from .separation import MOST_SEARCH_STEPS, Existence, known_existence, may_separate
 from .step import Inquiry
-from .unknowns import AlongFace, Unknowns, balance
+from .unknowns import AlongFace, Unknowns

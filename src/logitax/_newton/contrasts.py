@@ -62,31 +62,35 @@ class ContrastsAndShift(Unknowns):
     """Under other penalties the shift is an unknown of its own, in a row below the classes'.
 
     Attributes:
-        follows: the coefficients that it moves: the `active` ones, but for an absent class's.
+        classes: the unknowns of the other rows.
+        follows: the coefficients that it moves: those that are free, but for an absent class's.
     """
 
+    classes: Unknowns
     follows: Bool[Array, "k p"]
 
     def coefficients(self, x: Parts, shifted: Any = True) -> Theta:
-        return self.restrict(x[:-1]) + jnp.where(self.follows & shifted, x[-1], 0)
+        return self.classes.restrict(x[:-1]) + jnp.where(self.follows & shifted, x[-1], 0)
 
-    def forces(self, of_loss: Theta, of_penalty: Theta) -> Parts:
+    def forces(self, of_loss: Theta, of_penalty: Theta, x: Theta | None = None) -> Parts:
         """To the loss, the shift is an opposite move of the classes that do not follow it."""
         of_shift = jnp.where(self.follows, of_penalty, -of_loss).sum(0)
-        return jnp.vstack([self.restrict(of_loss + of_penalty), of_shift])
+        return jnp.vstack([self.classes.felt(of_loss + of_penalty, x), of_shift])
 
     def multiply(self, objective: Objective, theta: Theta, curvature: Any, x: Parts) -> Parts:
-        in_logits = self.restrict(x[:-1]) - jnp.where(self.follows, 0, x[-1])
+        in_logits = self.classes.restrict(x[:-1]) - jnp.where(self.follows, 0, x[-1])
         of_loss = multiply_loss(objective, curvature, in_logits)
-        return self.forces(of_loss, objective.penalty.curve(theta, self.coefficients(x)))
+        return self.forces(of_loss, objective.penalty.curve(theta, self.coefficients(x)), x[:-1])
 
     def solve(self, hessian: Hessian, survey: Survey, rhs: Parts) -> Parts:
         objective, theta, diagonal = hessian.objective, hessian.theta, hessian.diagonal
-        penalty, inverse = objective.penalty, hessian.inverse(self.active)
+        penalty, inverse = objective.penalty, self.classes.inverse(hessian)
         share, even = self._shares(diagonal), self._shares(jnp.ones_like(theta))
         # The shift's curvature. It is zero where neither a penalty nor a kink decides the shift.
         of_loss = objective.loss.without_absent(hessian.preconditioner.data)
-        own = self.forces(-of_loss, penalty.stiffness(theta))[-1] * self.follows.any(0)
+        own = jnp.where(self.follows, penalty.stiffness(theta), of_loss).sum(0) * self.follows.any(
+            0
+        )
         floor = SHIFT_SHARE * hessian.damping * own
         if (blur := penalty.blur(theta)) is not None:
             floor += _BLURS * jnp.where(self.follows, blur, 0).sum(0)

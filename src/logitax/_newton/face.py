@@ -46,31 +46,25 @@ class Face(NamedTuple):
         times = jax.linearize(lambda v: self._replace(v=v).split(penalty)[0], v)[1]
         return lambda x: times(vary_like(root * x, v)) / root
 
-    def product(
-        self,
-        jacobian: Callable[[Theta], Theta],
-        hessian: Callable[[Theta], Theta],
-        x: Theta,
-        on_face: Bool[Array, ""] | bool = True,
-    ) -> Theta:
-        """The model's Hessian along J x, or along x itself for a step that may leave the face."""
-        root, along = jnp.sqrt(self.steps), jacobian(x)
-        force = root * hessian(root * jnp.where(on_face, along, x)) + (x - along)
-        return jnp.where(on_face, jacobian(force), force)
+    def leaves_free(self, penalty: Penalty) -> Bool[Array, "*k p"]:
+        """The coefficients along which the face is flat, and links no other."""
+        probe = 1 + fixed_noise(self.v.shape, self.v.dtype) / 2
+        return is_rounding(probe - self.jacobian(penalty)(probe), probe)
 
     def system(
         self, hessian: Hessian, on_face: Bool[Array, ""] | bool = True, damping: Array | float = 0.0
     ) -> System:
-        """That of `product`, with `damping` times its diagonal added to the Hessian."""
+        """The model's Hessian along J x, or along x itself for a step that may leave the face.
+
+        It has `damping` times its diagonal added.
+        """
         rounded, shape = self.jacobian(hessian.objective.penalty), self.v.shape
         floor = (hessian.damping + damping) * hessian.diagonal
 
         def jacobian(x: Theta) -> Theta:
             """Exactly one where it is so but for rounding, which would be negative curvature."""
             along = rounded(x)
-            return jnp.where(
-                jnp.abs(x - along) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x), x, along
-            )
+            return jnp.where(is_rounding(x - along, x), x, along)
 
         if hessian.matrix is None:
             ones = jnp.ones_like(self.v)
@@ -100,12 +94,11 @@ class Face(NamedTuple):
             precondition = damped_inverse(matrix, jnp.maximum(jnp.diagonal(matrix), least))
 
         def multiply(x: Theta) -> Theta:
-            return self.product(
-                jacobian,
-                lambda d: hessian.times_damped(d) + damping * hessian.diagonal * d,
-                x,
-                on_face,
-            )
+            root, along = jnp.sqrt(self.steps), jacobian(x)
+            move = root * jnp.where(on_face, along, x)
+            force = hessian.times_damped(move) + damping * hessian.diagonal * move
+            force = root * force + (x - along)
+            return jnp.where(on_face, jacobian(force), force)
 
         return System(multiply, precondition)
 
@@ -116,6 +109,10 @@ def active_at(penalty: Penalty, theta: Theta, face: Face | None) -> Mask:
         return penalty.active(theta)
     moves = face.jacobian(penalty)(1 + fixed_noise(theta.shape, theta.dtype) / 2) != 0
     return moves & ((theta != 0) | (face.split(penalty)[1] == 0))
+
+
+def is_rounding(difference: Theta, x: Theta) -> Bool[Array, "*k p"]:
+    return jnp.abs(difference) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x)
 
 
 def _signs(like: Theta) -> Theta:

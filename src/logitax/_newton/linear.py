@@ -131,10 +131,8 @@ class System(NamedTuple):
         measure = _by_size(lambda decrement: jnp.full_like(decrement, _UNMET))
         return _conjugate_gradients(self, probe, measure, enabled).size >= -_UNMET
 
-    def solve_for_a_derivative(
-        self, rhs: Theta, least_share: Any = 1, in_full: bool = True
-    ) -> Theta:
-        """No later step corrects it, so `in_full` the residual and the error must each be small.
+    def solve_for_a_derivative(self, rhs: Theta, least_share: Any = 1) -> Theta:
+        """No later step corrects it, so the residual and the error must each be small.
 
         Their product is not enough. A coefficient that hardly curves can make up all of the
         decrement in reverse mode, and none of it in forward mode. Where the true curvature may be
@@ -148,8 +146,7 @@ class System(NamedTuple):
             size, *norms = totals(residual * error, *map(jnp.abs, (of_solved, error, x)))
             rough = jnp.maximum(norms[0] * least_share**0.5, norms[1] / norms[2])  # Relative.
             wanted = jnp.maximum(size / rough / rough, limits.eps**2 * decrement)
-            wanted = jnp.fmin(wanted, decrement) if in_full else decrement
-            return size, limits.derivative_accuracy * least_share * wanted
+            return size, limits.derivative_accuracy * least_share * jnp.fmin(wanted, decrement)
 
         return scale * _conjugate_gradients(self, unit, measure, True).x
 

@@ -1,16 +1,20 @@
 """What the implicit derivative solves for, and so which form the Hessian takes in its system."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from .._core.module import Module
 from .._objective import Objective, Survey
-from .._penalties import Mask, Theta
-from .face import Face
+from .._penalties import Mask, Penalty, Theta
+from .face import Face, is_rounding
 from .hessian import Hessian, multiply
 from .linear import System
+
+_ROUNDINGS = 8  # Of the Jacobian J of a proximal map.
 
 
 class Unknowns(Module):
@@ -18,41 +22,71 @@ class Unknowns(Module):
 
     active: Mask
 
-    def restrict(self, change: Theta) -> Theta:
-        return change if self.active is None else jnp.where(self.active, change, 0)
+    def restrict(self, x: Theta) -> Theta:
+        """The change of the coefficients that `x` stands for."""
+        return x if self.active is None else jnp.where(self.active, x, 0)
 
     def forces(self, of_loss: Theta, of_penalty: Theta) -> Array:
         """The slope in the unknowns, from the two parts of that in the coefficients."""
-        return self.restrict(of_loss + of_penalty)
+        return self.felt(of_loss + of_penalty)
+
+    def felt(self, force: Theta, x: Theta | None = None) -> Theta:
+        """The transpose of `restrict`, plus what a curved face adds for a move by `x`."""
+        return self.restrict(force)
 
     def multiply(self, objective: Objective, theta: Theta, curvature: Any, x: Array) -> Array:
         """The product with the Hessian. Unlike `solve`, it can be differentiated."""
-        return self.restrict(multiply(objective, theta, curvature, self.restrict(x)))
+        return self.felt(multiply(objective, theta, curvature, self.restrict(x)), x)
 
     def project(self, objective: Objective, x: Array) -> Array:
         """`x`, less anything that `solve` adds and `multiply` annuls."""
         return x
 
+    def inverse(self, hessian: Hessian) -> Callable[[Theta], Theta]:
+        return hessian.inverse(self.active)
+
+    def system(self, hessian: Hessian) -> System:
+        return hessian.system(self.active)
+
     def solve(self, hessian: Hessian, survey: Survey, rhs: Array) -> Array:
-        found = _solved(hessian.system(self.active), hessian, balance(hessian.objective, rhs))
-        return balance(hessian.objective, found)
+        objective, system = hessian.objective, self.system(hessian)
+        found = system.solve_for_a_derivative(_balance(objective, rhs), hessian.least_share())
+        return _balance(objective, found)
 
 
 class AlongFace(Unknowns):
-    """Under a user's proximal term: vectors as in `Face`. The `fixed` one has no derivative."""
+    """Under a user's proximal term: changes of the face's `v`, along the face."""
 
     face: Face
-    fixed: Any
+    penalty: Penalty
 
-    def multiply(self, objective: Objective, theta: Theta, curvature: Any, x: Array) -> Array:
-        jacobian = self.face.jacobian(objective.penalty)
-        return self.face.product(jacobian, lambda v: multiply(objective, theta, curvature, v), x)
+    def restrict(self, x: Theta) -> Theta:
+        root = jnp.sqrt(self.face.steps)
+        return root * self.face.jacobian(self.penalty)(x / root)
 
-    def solve(self, hessian: Hessian, survey: Survey, rhs: Array) -> Array:
-        return _solved(self.fixed.system(hessian), hessian, rhs)
+    def felt(self, force: Theta, x: Theta | None = None) -> Theta:
+        root, jacobian = jnp.sqrt(self.face.steps), self.face.jacobian(self.penalty)
+        if x is None:
+            return jacobian(root * force) / root
+        bend = x / root - jacobian(x / root)
+        # Where the face is flat, that rounding would be a curvature of either sign.
+        bend -= lax.stop_gradient(jnp.where(is_rounding(bend, x / root), bend, 0))
+        # Across it J is zero only to rounding, and a negative curvature would end the solve.
+        return (jacobian(root * force + bend) + _ROUNDINGS * jnp.finfo(x.dtype).eps * bend) / root
+
+    def inverse(self, hessian: Hessian) -> Callable[[Theta], Theta]:
+        face = lax.stop_gradient(self.face)
+        root, inverse = jnp.sqrt(face.steps), face.system(hessian).precondition
+        return lambda residual: root * inverse(root * residual)
+
+    def system(self, hessian: Hessian) -> System:
+        def times(x: Theta) -> Theta:
+            return self.felt(hessian.times_damped(self.restrict(x)), x)
+
+        return System(times, self.inverse(hessian))
 
 
-def balance(objective: Objective, change: Theta) -> Theta:
+def _balance(objective: Objective, change: Theta) -> Theta:
     """`change` without any shift of all classes, in the columns whose optimum has a zero mean.
 
     Those are the columns whose penalty has no kink. The Hessian is nearly singular along their
@@ -60,9 +94,3 @@ def balance(objective: Objective, change: Theta) -> Theta:
     """
     balanced, kinkless = objective.balance(change), objective.penalty.active(jnp.zeros_like(change))
     return balanced if kinkless is None else jnp.where(kinkless, balanced, change)
-
-
-def _solved(system: System, hessian: Hessian, rhs: Theta) -> Theta:
-    # A long shift of all classes would round away whatever more a full solve could find.
-    in_full = not hessian.objective.loss.by_class or hessian.objective.penalty.is_elastic_net
-    return system.solve_for_a_derivative(rhs, hessian.least_share(), in_full)
