@@ -107,6 +107,24 @@ def test_the_derivative_in_a_factor_of_zero_that_would_see_the_shift(float64):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("centre", [0, 20])
+def test_no_last_shift_takes_the_logits_to_where_the_loss_sees_it(centre):
+    X, y = synthetic(300, 3, k=4)
+    X[0] *= 25
+    X, l1 = 1e3 * (X + centre), 1e-6 * np.outer([1, 9, 1, 1], np.ones(3))
+
+    def excess(cap):
+        def loss_fn(z, y):
+            return optax.softmax_cross_entropy(z, y) + (jax.nn.relu(abs(z) - cap) ** 2).sum(-1)
+
+        result = lgx.fit(X, y, n_classes=4, l1=l1, loss_fn=loss_fn)
+        return result.converged, lgx.loss(result.model, X, y, l1=l1, loss_fn=loss_fn) - result.loss
+
+    converged, errors = jax.lax.map(excess, jnp.linspace(20, 40, 6))
+    assert converged.sum() >= 3 and np.abs(errors[converged]).max() < 1e-5
+
+
+@pytest.mark.slow
 def test_a_loss_of_classes_converges_where_some_are_nearly_certain():
     for seed in range(4):
         table, labels = rare_amounts(seed)

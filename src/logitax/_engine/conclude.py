@@ -12,13 +12,14 @@ from .._core.models import Model
 from .._core.results import FitResult, Status, void_if
 from .._core.stages import constant, is_staged, may_be, stage
 from .._core.transforms import Static, numpy_promotion
+from .._likelihoods import Custom
 from .._newton import Existence, Face, is_local_minimum
 from .._objective import Objective, Point, Problem, Survey
 from .._penalties import Scalar, Theta
 from .coefficients import user_coefficients
 from .derivatives import Optimum, attach_derivatives, forbid_derivatives
 from .options import Options
-from .shift import has_own_shift, of_least_penalty
+from .shift import as_found_at, has_own_shift, of_least_penalty
 from .state import Ending, State
 
 _NEAR = 1e-5  # A fit that ran out of steps further from its infimum is no model to call SEPARATED.
@@ -93,7 +94,12 @@ def conclude(
         bound = jnp.where(is_minimum, bound, jnp.inf)
     if objective.loss.by_class:
         is_proven = s.is_uninterrupted & (bound <= tol * point.size)
-        point, face = _with_best_shift(objective, options, point, face, is_proven)
+        shifted = _with_best_shift(objective, options, point, face, is_proven)
+        if isinstance(objective.loss, Custom):
+            loss = as_found_at(objective, objective.loss, shifted[0].theta)
+            objective = objective.replace(loss=loss)
+            shifted = select(loss.ignores_shifts, shifted, (point, face))
+        point, face = shifted
 
     attained, separated = (
         s.existence == each.value for each in (Existence.ATTAINED, Existence.SEPARATED)

@@ -13,11 +13,12 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.control import symmetric_solve, while_loop
 from .._core.devices import vary_like
+from .._core.exact import add_to_last
 from .._core.tolerances import tolerances
-from .._designs import Frame
-from .._likelihoods import Likelihood
+from .._designs import Block, Frame
+from .._likelihoods import Custom, Likelihood
 from .._newton import Face, System, active_at
-from .._objective import Objective
+from .._objective import Objective, Rows
 from .._penalties import Mask, Penalty, PriorTerm, Theta
 
 Columns = Bool[Array, " p"]
@@ -61,6 +62,21 @@ def free_columns(objective: Objective, active: Mask) -> Columns:
 def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
     shift = objective.loss.without_absent(change - objective.loss.balance(change))
     return change - free * shift
+
+
+def as_found_at(objective: Objective, loss: Custom, theta: Theta) -> Custom:
+    """A user's `loss` may ignore shifts near the solver's logits, but not near the shifted ones.
+
+    Those are of `theta`, once an idle bias sums to zero in the user's coordinates.
+    """
+    bias = objective.to_user(theta)[:, -1]
+    theta = add_to_last(theta, objective.has_idle_bias * (loss.balance(bias) - bias))
+
+    def visit(block: Block, rows: Rows) -> Array:
+        return (rows.weight * loss.sees_shifts(rows.logits(block, theta), rows.y)).sum()
+
+    is_unseen = objective.design.reduce(visit, objective.rows) == 0
+    return loss.replace(ignores_shifts=loss.ignores_shifts & is_unseen)
 
 
 def of_least_penalty(

@@ -148,6 +148,9 @@ class Custom(Likelihood):
         stays = change is None or _sums_to_zero(change).all()
         return self.replace(ignores_shifts=self.ignores_shifts & stays)
 
+    def sees_shifts(self, z: Logits, y: Targets) -> Bool[Array, " rows"]:
+        return ~_sums_to_zero(self._slope(z, y))
+
     def unless_it_sees_shifts(self, values: Array) -> Array:
         return jnp.where(self.ignores_shifts, values, jnp.zeros_like(values))
 
