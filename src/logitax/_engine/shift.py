@@ -96,7 +96,8 @@ def of_least_penalty(
         movable = free_columns(objective, is_kinked | jnp.asarray(active_at(penalty, theta, face)))
 
     def is_held(theta: Theta) -> Columns:
-        return _summed(loss, theta, box.touches(theta) | ((theta == 0) & (l1 > 0))) > 0
+        is_at_a_kink = box.touches(theta) | ((theta == 0) & (l1 > 0))
+        return _summed(loss, theta, is_at_a_kink.astype(theta.dtype)) > 0
 
     def step(state: tuple[Theta, Array, Array]) -> tuple[Theta, Array, Array]:
         theta, was_stopped, left = state

@@ -88,9 +88,8 @@ class ContrastsAndShift(Unknowns):
         share, even = self._shares(diagonal), self._shares(jnp.ones_like(theta))
         # The shift's curvature. It is zero where neither a penalty nor a kink decides the shift.
         of_loss = objective.loss.without_absent(hessian.preconditioner.data)
-        own = jnp.where(self.follows, penalty.stiffness(theta), of_loss).sum(0) * self.follows.any(
-            0
-        )
+        own = jnp.where(self.follows, penalty.stiffness(theta), of_loss).sum(0)
+        own *= self.follows.any(0)
         floor = SHIFT_SHARE * hessian.damping * own
         if (blur := penalty.blur(theta)) is not None:
             floor += _BLURS * jnp.where(self.follows, blur, 0).sum(0)
