@@ -125,6 +125,51 @@ def test_no_last_shift_takes_the_logits_to_where_the_loss_sees_it(centre):
 
 
 @pytest.mark.slow
+def test_no_last_shift_takes_the_logits_past_a_cap_where_the_loss_is_flat():
+    X, y = synthetic(200, 3, k=3)
+    X = np.column_stack([X, 1e4 * (np.arange(200) < 40)])
+    options = {
+        "penalty": lgx.Quadratic(1e-4, mean=0.01),
+        "loss_fn": lambda z, y: optax.softmax_cross_entropy(z.clip(-50, 50), y),
+    }
+    result = lgx.fit(X, y, n_classes=3, **options)
+    assert result.converged
+    assert_close(lgx.loss(result.model, X, y, **options), result.loss, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("z_loss", [0, 1e-4])
+def test_a_multiple_of_the_objective_has_the_same_optimum(z_loss):
+    X, y = synthetic(200, 4, k=3)
+
+    def fit(factor):
+        def loss_fn(z, y):
+            own = optax.softmax_cross_entropy(z, y) + z_loss * jax.nn.logsumexp(z, -1) ** 2
+            return factor * own
+
+        return lgx.fit(X, y, n_classes=3, l2=0.01 * factor, loss_fn=loss_fn)
+
+    results = jax.lax.map(fit, jnp.array([1, 1e-7, 1e-3, 1e3, 1e6]))
+    assert results.converged.all()
+    assert np.abs(results.model.weights - results.model.weights[:1]).max() < 1e-4
+
+
+@pytest.mark.slow
+def test_a_loss_of_classes_may_cost_each_row_its_own_amount():
+    X, y = synthetic(200, 4, k=3)
+    y[20:] = X[20:, :3].argmax(1)  # Rounding shows where a class is nearly certain.
+    costs = 10 ** np.random.default_rng(0).uniform(2, 5, 200)
+
+    def loss_fn(z, y, cost):
+        return cost * optax.softmax_cross_entropy(z, y)
+
+    result = lgx.fit(X, y, n_classes=3, l2=1e-3 * costs.mean(), loss_fn=loss_fn, row_data=costs)
+    weighted = lgx.fit(X, y, n_classes=3, l2=1e-3, sample_weight=costs)
+    assert result.converged
+    assert_close(result.model.weights, weighted.model.weights, 1e-3)
+
+
+@pytest.mark.slow
 def test_a_loss_of_classes_converges_where_some_are_nearly_certain():
     for seed in range(4):
         table, labels = rare_amounts(seed)

@@ -96,7 +96,7 @@ def conclude(
         is_proven = s.is_uninterrupted & (bound <= tol * point.size)
         shifted = _with_best_shift(objective, options, point, face, is_proven)
         if isinstance(objective.loss, Custom):
-            loss = as_found_at(objective, objective.loss, shifted[0].theta)
+            loss = as_found_at(objective, objective.loss, point.theta, shifted[0].theta)
             objective = objective.replace(loss=loss)
             shifted = select(loss.ignores_shifts, shifted, (point, face))
         point, face = shifted

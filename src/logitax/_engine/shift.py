@@ -64,16 +64,17 @@ def without_shift(objective: Objective, change: Theta, free: Columns) -> Theta:
     return change - free * shift
 
 
-def as_found_at(objective: Objective, loss: Custom, theta: Theta) -> Custom:
-    """A user's `loss` may ignore shifts near the solver's logits, but not near the shifted ones.
+def as_found_at(objective: Objective, loss: Custom, theta: Theta, shifted: Theta) -> Custom:
+    """A user's `loss` may ignore shifts near the solver's `theta`, but not the one to `shifted`.
 
-    Those are of `theta`, once an idle bias sums to zero in the user's coordinates.
+    That one goes on until an idle bias sums to zero in the user's coordinates.
     """
-    bias = objective.to_user(theta)[:, -1]
-    theta = add_to_last(theta, objective.has_idle_bias * (loss.balance(bias) - bias))
+    bias = objective.to_user(shifted)[:, -1]
+    shifted = add_to_last(shifted, objective.has_idle_bias * (loss.balance(bias) - bias))
 
     def visit(block: Block, rows: Rows) -> Array:
-        return (rows.weight * loss.sees_shifts(rows.logits(block, theta), rows.y)).sum()
+        before, after = rows.logits(block, theta), rows.logits(block, shifted)
+        return (rows.weight * loss.sees_shift(before, after, rows.y)).sum()
 
     is_unseen = objective.design.reduce(visit, objective.rows) == 0
     return loss.replace(ignores_shifts=loss.ignores_shifts & is_unseen)

@@ -33,6 +33,7 @@ _AGREEMENT = 1e-4  # Of a loss on rows together with the same on each alone.
 _PROBED_ROWS = 12
 _LONG_STEP = 1 / 64  # In a logit. Over a shorter one, a slope's change may be rounding.
 _SLOPE_ROUNDINGS = 256  # By which the slopes of a row's classes may miss a sum of zero.
+_VALUE_ROUNDINGS = 8  # Of a row's logits, by which a shift may seem to change its loss.
 
 
 class Custom(Likelihood):
@@ -82,12 +83,12 @@ class Custom(Likelihood):
     def residual(self, z: Logits, y: Targets) -> Logits:
         slope = lax.stop_gradient(self._slope(z, y))
         sound = jnp.isfinite(slope).all(0) if self.shape else jnp.isfinite(slope)
-        error = self._rounding(z, slope)
+        error = self._rounding(z, y, slope)
         return jnp.where(sound, self._slope(*_only(sound, (z, y))) - error, 0)
 
     def terms(self, z: Logits, y: Targets) -> Terms:
         loss, residual, variance = self._each(z, y), self._slope(z, y), self._majorant(z, y)
-        residual -= self._rounding(z, residual)
+        residual -= self._rounding(z, y, residual)
         sound = jnp.isfinite(loss + (residual + variance).reshape(-1, len(loss)).sum(0))
         return Terms(
             jnp.where(sound, loss, _FAULT),
@@ -132,9 +133,9 @@ class Custom(Likelihood):
         """With `ignores_shifts` found on made-up rows. `infeasible` checks it on the real ones."""
         if not self.shape:
             return self
-        residual = self._probed_slope(self.function)
+        residual, unit = self._probed(self.function)
         is_seen = jnp.isfinite(residual).all(0).any()
-        return self.replace(ignores_shifts=is_seen & _sums_to_zero(residual).all())
+        return self.replace(ignores_shifts=is_seen & _sums_to_zero(residual, unit).all())
 
     def changing_by(self, tangent: Likelihood) -> "Custom":
         """A term whose factor is zero, such as a z-loss, sees shifts once that factor moves."""
@@ -144,12 +145,20 @@ class Custom(Likelihood):
         noise = jax.tree.map(
             lambda dot: vary_like(fixed_noise(dot.shape, dot.dtype), dot), tangent.function
         )
-        _, change = eqx.filter_jvp(self._probed_slope, (self.function,), (noise,))
-        stays = change is None or _sums_to_zero(change).all()
+        (_, unit), (change, _) = eqx.filter_jvp(self._probed, (self.function,), (noise,))
+        stays = change is None or _sums_to_zero(change, unit + _finite(jnp.abs(change)).max()).all()
         return self.replace(ignores_shifts=self.ignores_shifts & stays)
 
-    def sees_shifts(self, z: Logits, y: Targets) -> Bool[Array, " rows"]:
-        return ~_sums_to_zero(self._slope(z, y))
+    def sees_shift(self, z: Logits, shifted: Logits, y: Targets) -> Bool[Array, " rows"]:
+        """By its slope at the `shifted` logits, or by its value, since past a cap it is flat."""
+        shares, slope = self.base.probabilities(z), jnp.abs(_finite(self._slope(z, y)))
+        unit = self._unit(z, y)
+        shift = (shares * (shifted - z)).sum(0)  # Without what rounding did to the contrasts.
+        before, after = (self._each(logits, y) for logits in (z, z + shift))
+        reach = jnp.abs(shift) + jnp.abs(z).max(0, where=shares + slope > 0, initial=1)
+        size = jnp.abs(before) + (slope.sum(0) + unit) * reach
+        has_changed = jnp.abs(after - before) > _VALUE_ROUNDINGS * jnp.finfo(z.dtype).eps * size
+        return has_changed | ~_sums_to_zero(self._slope(shifted, y), unit)
 
     def unless_it_sees_shifts(self, values: Array) -> Array:
         return jnp.where(self.ignores_shifts, values, jnp.zeros_like(values))
@@ -170,7 +179,8 @@ class Custom(Likelihood):
         left = jnp.where(fades & (residual != 0), residual / variance * residual, 0)
         if not self.shape:
             return left
-        return jnp.where(self.ignores_shifts & ~_sums_to_zero(residual), 1, left.sum(0))
+        is_mistaken = self.ignores_shifts & ~_sums_to_zero(residual, self._unit(z, y))
+        return jnp.where(is_mistaken, 1, left.sum(0))
 
     def running_labels(self, z: Logits, y: Targets, slack: Array) -> Labels:
         """Labels that are zero just for the pairs that can fall for ever within `slack`."""
@@ -196,16 +206,24 @@ class Custom(Likelihood):
         """
         return self.unless_it_sees_shifts(self.base.probabilities(lax.stop_gradient(z)))
 
-    def _rounding(self, z: Logits, slope: Logits) -> Logits | float:
+    def _rounding(self, z: Logits, y: Targets, slope: Logits) -> Logits | float:
         """What a slope has too much, where it should sum to zero and nearly does."""
         if not self.shape:
             return 0.0
-        return self._anchor(z) * jnp.where(_sums_to_zero(slope), slope.sum(0), 0)
+        return self._anchor(z) * jnp.where(_sums_to_zero(slope, self._unit(z, y)), slope.sum(0), 0)
 
-    def _probed_slope(self, function: Closure) -> Logits:
+    def _unit(self, like: Logits, y: Targets) -> PerRow:
+        """The size of each row's slope at moderate logits: for the log loss, about one."""
+        loss, y = lax.stop_gradient((self, y))
+        z = jnp.broadcast_to(fixed_noise((len(like), 1), like.dtype), like.shape)
+        return jnp.abs(_finite(loss._slope(vary_like(z, like), y))).sum(0)
+
+    def _probed(self, function: Closure) -> tuple[Logits, PerRow]:
+        """The slopes and the units of made-up rows."""
         rows = jnp.arange(_PROBED_ROWS, dtype=self.convexity.dtype)
         z = fixed_noise((*self.shape, _PROBED_ROWS), rows.dtype) * (1 + rows)
-        return self.replace(function=function)._slope(z, self._made_up(rows % self.shape[0]))
+        loss, y = self.replace(function=function), self._made_up(rows % self.shape[0])
+        return loss._slope(z, y), loss._unit(z, y)
 
     def _each(self, z: Logits, y: Targets) -> PerRow:
         def of_one_row(*row: Any) -> Array:
@@ -255,8 +273,8 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _sums_to_zero(residual: Logits) -> Bool[Array, " rows"]:
+def _sums_to_zero(residual: Logits, unit: PerRow) -> Bool[Array, " rows"]:
     """Within rounding, which for a slope that is a difference of probabilities is absolute."""
     size = jnp.abs(residual).sum(0)
-    rounding = _SLOPE_ROUNDINGS * jnp.finfo(size.dtype).eps * jnp.maximum(size, 0.1)
+    rounding = _SLOPE_ROUNDINGS * jnp.finfo(size.dtype).eps * jnp.maximum(size, 0.1 * unit)
     return ~(jnp.abs(residual.sum(0)) > rounding)
