@@ -84,6 +84,7 @@ def test_a_temperature_and_its_gradient_in_the_logits():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_choices_with_other_penalties_folds_inference_and_shards():
     rows, weight = lgx.Choices(X), np.arange(200) % 3
     penalty = lgx.Bounds(0), lgx.Prior(5.0, 0.2)

@@ -50,6 +50,7 @@ def test_present_classes_get_their_own_fit(options, location):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_episodes_with_fewer_ways_keep_their_derivatives():
     def held_out(X, labels, k):
         result = lgx.fit(X[:30], labels[:30], l2=0.1, n_classes=k)

@@ -87,7 +87,7 @@ def test_transforms_nest(float64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ridge", "firth", "path"])
+@pytest.mark.parametrize("kind", ["ridge", "path", thorough("firth")])
 def test_a_second_derivative_passes_through_a_scan(float64, kind):
     X, y = synthetic()
 
@@ -266,7 +266,8 @@ def a_class_masked_on_a_level(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "draw", [few_rows_of_large_columns, a_class_with_no_rows, a_class_masked_on_a_level]
+    "draw",
+    [few_rows_of_large_columns, *map(thorough, [a_class_with_no_rows, a_class_masked_on_a_level])],
 )
 def test_a_softmax_that_hardly_curves_in_float32(draw):
     rng = np.random.default_rng(0)

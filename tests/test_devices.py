@@ -158,6 +158,7 @@ def test_a_grid_over_devices(way, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_rows_and_grid_on_two_axes():
     (X, y), grid = synthetic(), np.logspace(-2, 0, 4)
     two = make_mesh((2, 2), ("rows", "grid"), axis_types=(AxisType.Auto,) * 2)
@@ -250,8 +251,8 @@ def test_a_loss_and_clusters_trace_under_an_explicit_mesh():
 @pytest.mark.parametrize(
     "options",
     [
-        lambda s: dict(penalty=lgx.GroupLasso(s, [0, 0, 1, 1, 2])),
-        thorough(lambda s: dict(penalty=lgx.Prior(s))),
+        lambda s: dict(penalty=lgx.Prior(s)),
+        thorough(lambda s: dict(penalty=lgx.GroupLasso(s, [0, 0, 1, 1, 2]))),
         thorough(lambda s: dict(l1=s * np.float32([[1] * 5, [0.5] * 5, [0.7] * 5]) / 4)),
     ],
 )

@@ -179,7 +179,8 @@ def test_effects_do_not_depend_on_the_form_of_either_set_of_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("l2", [1e-3, thorough(0.0)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("l2", [1e-3, 0.0])
 def test_a_class_that_is_always_masked_changes_no_answer(l2):
     frame, y = (each[4:2400:8] for each in votes())
     mask, row = np.tile([-np.inf, 0, 0, 0, 0], (300, 1)), np.eye(8)[[6]]

@@ -211,6 +211,7 @@ def test_a_row_outside_what_the_data_span_has_no_interval():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [200, 400_000])
 def test_clusters_that_are_also_the_columns_give_no_error(n):
     group, y = np.arange(n) % 4, np.arange(n) < n * np.linspace(0.2, 0.7, 4)[np.arange(n) % 4]
@@ -220,7 +221,8 @@ def test_clusters_that_are_also_the_columns_give_no_error(n):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("d", [thorough(4), 600])
+@pytest.mark.thorough
+@pytest.mark.parametrize("d", [4, 600])
 def test_draws_are_nan_just_where_the_table_is(d):
     X, y = synthetic(4000, d)
     X = np.c_[X, np.zeros(4000), X[:, 0], X[:, 1] > 2]

@@ -36,7 +36,7 @@ MATRIX = np.eye(5, dtype="f4") + 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["long", thorough("softmax")])
 def test_its_gradient_through_fit_under_jit_and_vmap(name):
     n, k, objective = CASES[name]
     X, y = synthetic(n, k=k)

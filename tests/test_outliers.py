@@ -69,6 +69,7 @@ def test_the_powers_of_a_code_are_not_collinear_on_the_other_rows(k):
         assert not result.converged or ours / reference.optimum(table, labels).loss - 1 < 1e-6
 
 
+@pytest.mark.thorough
 def test_balancing_the_classes_rounds_the_logits_of_coded_rows():
     """Three classes share those rows, and their weights times the code must cancel."""
     for seed in range(20):

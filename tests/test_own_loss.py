@@ -95,6 +95,7 @@ def test_a_loss_that_barely_sees_the_shift_converges():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_derivative_in_a_factor_of_zero_that_would_see_the_shift(float64):
     X, y = synthetic(k=3)
 
@@ -107,6 +108,7 @@ def test_the_derivative_in_a_factor_of_zero_that_would_see_the_shift(float64):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("centre", [0, 20])
 def test_no_last_shift_takes_the_logits_to_where_the_loss_sees_it(centre):
     X, y = synthetic(300, 3, k=4)
@@ -138,6 +140,7 @@ def test_no_last_shift_takes_the_logits_past_a_cap_where_the_loss_is_flat():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("z_loss", [0, 1e-4])
 def test_a_multiple_of_the_objective_has_the_same_optimum(z_loss):
     X, y = synthetic(200, 4, k=3)
@@ -170,6 +173,7 @@ def test_a_loss_of_classes_may_cost_each_row_its_own_amount():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_loss_of_classes_converges_where_some_are_nearly_certain():
     for seed in range(4):
         table, labels = rare_amounts(seed)
@@ -270,6 +274,7 @@ def test_a_derivative_is_of_the_loss_as_it_was_when_fit_was_called():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_padding_keeps_a_loss_that_is_infinite_at_zero_out_of_a_derivative():
     def first_weight(scale):
         def loss_fn(logits, labels):

@@ -354,7 +354,7 @@ class Differences(lgx.SmoothPenalty):
     [
         lambda D: lgx.Quadratic(D.T @ D),
         thorough(lambda D: lgx.Prior(np.pad(200 * D.T @ D, (0, 1)))),
-        lambda D: (lgx.Quadratic(D.T @ D), lgx.Bounds(-9.0)),
+        thorough(lambda D: (lgx.Quadratic(D.T @ D), lgx.Bounds(-9.0))),
         thorough(Differences),
     ],
 )
@@ -433,7 +433,7 @@ def runs_off(table, labels, cannot_fall, cannot_rise):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bounds", "l1", "l2"])
+@pytest.mark.parametrize("kind", ["bounds", thorough("l1"), thorough("l2")])
 def test_separation_is_judged_by_the_directions_that_each_weight_has_left(kind):
     verdicts = []
     for seed in range(100):
@@ -454,6 +454,7 @@ def test_separation_is_judged_by_the_directions_that_each_weight_has_left(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_signs_that_many_weights_must_keep_may_stop_the_separation_or_not():
     for seed in range(10):
         rng = np.random.default_rng(seed)
@@ -466,7 +467,8 @@ def test_signs_that_many_weights_must_keep_may_stop_the_separation_or_not():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("k", [thorough(None), 3])
+@pytest.mark.thorough
+@pytest.mark.parametrize("k", [None, 3])
 def test_bounds_alone_do_not_drift_along_full_sets_of_dummies(k):
     for seed in range(20):
         rng = np.random.default_rng(seed)
@@ -479,6 +481,7 @@ def test_bounds_alone_do_not_drift_along_full_sets_of_dummies(k):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_bounds_do_not_hide_a_margin_that_rises_slowly(float64):
     for seed in range(6):
         table, labels = synthetic(64, seed=seed)
@@ -526,6 +529,7 @@ class PartialLasso(lgx.ProximalPenalty):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("penalty", [PartialRidge, PartialLasso])
 def test_separation_along_the_weights_that_a_penalty_leaves_out(penalty):
     for seed in range(60):

@@ -43,7 +43,7 @@ def test_a_prior_is_weighed_against_the_total_loss_and_covers_the_bias():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("k", [None, 3])
+@pytest.mark.parametrize("k", [None, thorough(3)])
 def test_updates_in_a_scan_match_float64_on_a_column_far_from_zero(k):
     X, y = synthetic(240, 3, k)
     X = np.float32(X * [1, 5, 1e-2] + [0, 2e4, 0]).reshape(4, 60, 3)
@@ -122,6 +122,7 @@ def test_strengths_for_each_class():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_rounding_turns_no_basis_so_a_checkpoint_keeps_the_gradient():
     def learn(rate):
         objective = dict(l2=1e-3, sample_weight=jnp.exp(-rate * np.linspace(0, 1, 200)))

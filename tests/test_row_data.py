@@ -62,6 +62,7 @@ def test_through_blocks_and_shards_with_its_gradient():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_through_folds_held_out_rows_and_a_sandwich():
     X, y, offset, data = problem(200)
 

@@ -40,7 +40,7 @@ CASES = dict(
 
 @pytest.mark.parametrize(
     "case",
-    ["mean", "own", "bounds", *map(thorough, ["by_class", "prior", "matrix", "groups", "loss"])],
+    ["mean", *map(thorough, ["own", "bounds", "by_class", "prior", "matrix", "groups", "loss"])],
 )
 def test_it_is_that_of_least_penalty_and_has_the_right_derivative(float64, case):
     options, precision, mean = CASES[case]
@@ -160,6 +160,7 @@ def smoothness(strength):
     return lgx.Quadratic(strength * differences.T @ differences)
 
 
+@pytest.mark.thorough
 def test_a_prior_holds_a_class_without_rows_on_unscaled_columns():
     for seed in range(4):
         table, labels = synthetic(400, 16, k=3, seed=seed)
@@ -218,7 +219,7 @@ WEAK = dict(
 
 @pytest.mark.parametrize(
     "case",
-    ["prior", "loss", "positive", *map(thorough, ["bounds", "ball", "by_class", "groups", "mean"])],
+    ["prior", "loss", *map(thorough, ["positive", "bounds", "ball", "by_class", "groups", "mean"])],
 )
 def test_a_long_one_spoils_no_derivative_in_float32(case):
     def held_out(weights, table, labels, **more):
@@ -238,6 +239,7 @@ def test_a_long_one_spoils_no_derivative_in_float32(case):
             assert abs(gradient @ way - (up - down) / 2e-3) < 0.02 * np.linalg.norm(gradient)
 
 
+@pytest.mark.thorough
 def test_a_bound_moves_it_in_the_columns_that_a_penalty_links(float64):
     def weights(upper):
         linked = lgx.Quadratic(0.05 * (np.eye(3) + 1))

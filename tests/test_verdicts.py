@@ -43,6 +43,7 @@ def test_a_penalty_whose_curvature_fades_is_not_trusted_from_nearby():
 
 @pytest.mark.parametrize("empty_columns", [0, thorough(260)])
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_rounded_lasso_on_a_softmax_with_near_twins(empty_columns):
     """One class is held very stiffly where its weight is near zero, and the others are not."""
     converged = 0
@@ -208,12 +209,14 @@ def test_a_ridge_sees_the_smallest_part_of_a_total(n_classes):
 
 
 @pytest.mark.slow
-def test_a_class_that_lies_apart_does_not_hide_the_others_gap():
+@pytest.mark.parametrize(
+    ("seed", "l2"), [(30, 1e-5), thorough(26, 1e-7), thorough(38, 1e-5), thorough(40, 1e-7)]
+)
+def test_a_class_that_lies_apart_does_not_hide_the_others_gap(seed, l2):
     """On these tables its curvature fades to nothing on the way, and would magnify any slope."""
-    for seed, l2 in (26, 1e-7), (30, 1e-5), (38, 1e-5), (40, 1e-7):
-        table, labels = clusters(seed)
-        result = fit_quietly(table, labels, l2=l2, n_classes=8)
-        assert gap_to_newton(result, table, labels, l2) <= min(result.optimality + 1e-7, 1e-4)
+    table, labels = clusters(seed)
+    result = fit_quietly(table, labels, l2=l2, n_classes=8)
+    assert gap_to_newton(result, table, labels, l2) <= min(result.optimality + 1e-7, 1e-4)
 
 
 def cancelling_twins(n, seed):
